@@ -4,13 +4,14 @@ import math
 import operator
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainmon.reports.edges import even_edge_rows, even_edges
 from trainmon.reports.stats import Histogram
 
 # If the values without this share at each end fill less than an eighth of the range,
@@ -33,22 +34,34 @@ class Values(NamedTuple):
     sampled: bool
 
 
-def histograms(tensors: Sequence[Values], bins: int) -> list[Histogram]:
+def histograms(
+    tensors: Sequence[Values],
+    bins: int,
+    compiled: Callable[[NDArray[Any], list[float]], list[int]] | None = None,
+) -> list[Histogram]:
     """Returns the same as ``histogram`` for each, but several times as fast.
 
     Most tensors get even bins, which can be counted for many at once and without sorting. The
-    counts then show which of them may need other bins after all.
+    counts then show which of them may need other bins after all. ``compiled`` counts float32 values
+    in even bins.
     """
-    found: dict[int, Histogram] = {}
-    usual = [at for at, each in enumerate(tensors) if _has_usual_range(each)]
-    for start in range(0, len(usual), _TOGETHER):
-        places = usual[start : start + _TOGETHER]
-        edges, counts = _count_evenly([tensors[at] for at in places], bins)
-        for at, own_edges, own_counts in zip(places, edges, counts, strict=True):
-            if _has_wide_bulk(own_counts):
-                found[at] = Histogram.model_construct(
-                    edges=own_edges, counts=own_counts, sampled=tensors[at].sampled
-                )
+    counted, others = [], []
+    for at, each in enumerate(tensors):
+        if not _has_usual_range(each):
+            continue
+        if compiled and each.values.dtype == np.float32 and each.values.flags.carray:
+            edges = even_edges(each.low, each.high, bins)
+            counted.append((at, edges, compiled(each.values, edges)))
+        else:
+            others.append(at)
+    for start in range(0, len(others), _TOGETHER):
+        places = others[start : start + _TOGETHER]
+        counted += zip(places, *_count_evenly([tensors[at] for at in places], bins), strict=True)
+    found = {
+        at: Histogram.model_construct(edges=edges, counts=counts, sampled=tensors[at].sampled)
+        for at, edges, counts in counted
+        if _has_wide_bulk(counts)
+    }
     return [
         found.get(at) or histogram(values, low, high, bins, sampled=sampled)
         for at, (values, low, high, sampled) in enumerate(tensors)
@@ -79,8 +92,7 @@ def _count_evenly(tensors: list[Values], bins: int) -> tuple[list[list[float]], 
     """Each tensor's edges and counts."""
     sizes = np.array([len(each.values) for each in tensors])
     lows, highs = np.array([(each.low, each.high) for each in tensors]).T
-    edges = lows[:, None] + (highs - lows)[:, None] * (np.arange(bins + 1) / bins)
-    edges[:, -1] = highs
+    edges = even_edge_rows(lows, highs, bins)
     scales = bins / (highs - lows)
     shifts = np.arange(0.5, edges.size, bins + 1) - lows * scales
     values = np.concatenate([each.values for each in tensors], dtype=np.float64)
@@ -136,6 +148,6 @@ def _around(value: float) -> tuple[float, float]:
 
 
 def _even(low: float, high: float, bins: int) -> list[float]:
-    if (width := high - low) == math.inf:
+    if high - low == math.inf:
         return [2 * edge for edge in _even(low / 2, high / 2, bins)]
-    return [*[low + width * (index / bins) for index in range(bins)], high]
+    return even_edges(low, high, bins)

@@ -87,7 +87,7 @@ class Sample:
                     stats = each.named(name, _on_grid(each, bins), ratio)
                     stats.shard = shard.model_copy(update={"parameter_l2": norm})
                 else:
-                    stats = each.named(name, next(histograms), ratio)
+                    stats = each.named(name, next(histograms), ratio, rounded=True)
                 tensors.append(stats)
             extra = compute_extra((*EXTRA, *updates.statistics), kind, named, warn)
             samples.append(TensorSample(step=step, kind=kind, tensors=tensors, extra=extra))

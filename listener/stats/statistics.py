@@ -19,7 +19,7 @@ from trainmon.reports.moments import merge_moments
 from trainmon.reports.stats import Histogram, TensorStats
 
 try:
-    from trainmon.listener.stats._moments import summarize
+    from trainmon.listener.stats._moments import count_evenly, summarize
 except ImportError:
     COMPILED = False
 else:
@@ -111,15 +111,26 @@ class Measurement:
         return self.named(name, histograms_of([self], bins)[0])
 
     def named(
-        self, name: str, histogram: Histogram | None, ratio: float | None = None
+        self,
+        name: str,
+        histogram: Histogram | None,
+        ratio: float | None = None,
+        *,
+        rounded: bool = False,
     ) -> TensorStats:
+        """With ``rounded``, values of float32 or less get figures with float32's precision. Further
+        digits would be noise, and would double the figures' size on the disk."""
         empty = not self.finite
+        mean, std, magnitude, l2 = self.mean, self.std, self.mean_magnitude, self.l2
+        if rounded and self.sample.dtype.char in "ef":
+            mean, std, magnitude, l2 = _short(mean), _short(std), _short(magnitude), _short(l2)
+            ratio = ratio and _short(ratio)
         stats = TensorStats(
             name=name,
-            mean=math.nan if empty else self.mean,
-            std=math.nan if empty else self.std,
-            mean_magnitude=math.nan if empty else self.mean_magnitude,
-            l2=math.nan if empty and self.size else self.l2,
+            mean=math.nan if empty else mean,
+            std=math.nan if empty else std,
+            mean_magnitude=math.nan if empty else magnitude,
+            l2=math.nan if empty and self.size else l2,
             min=math.nan if empty else self.min,
             max=math.nan if empty else self.max,
             positive=self.positive,
@@ -130,8 +141,16 @@ class Measurement:
             ratio=ratio,
             estimate=self.estimate,
         )
-        stats.histogram = histogram  # As an argument, its edges would be checked one by one.
+        # As an argument, its edges would be checked one by one. Pydantic's setter is slow too.
+        vars(stats)["histogram"] = histogram
         return stats
+
+
+def _short(value: float) -> float:
+    """Rounds to 24 significant bits. Unlike a float32, the result cannot overflow or vanish."""
+    split = value * (2**29 + 1)
+    rounded = split - (split - value)
+    return value if math.isnan(rounded) else rounded
 
 
 def spread_indexes(numbers: Any, size: int) -> Any:
@@ -185,7 +204,8 @@ def histograms_of(measured: Sequence[Measurement], bins: int) -> list[Histogram 
         for at, each in enumerate(measured)
         if bins and each.finite
     }
-    found = dict(zip(wanted, histograms(list(wanted.values()), bins), strict=True))
+    made = histograms(list(wanted.values()), bins, count_evenly if COMPILED else None)
+    found = dict(zip(wanted, made, strict=True))
     return [found.get(at) for at in range(len(measured))]
 
 

@@ -137,6 +137,33 @@ def test_the_sample_does_not_fall_in_step_with_rows():
     assert np.bincount(columns, minlength=512).min() >= 6
 
 
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("bins", [1, 7, 32, 512])
+@pytest.mark.parametrize(
+    ("low", "high"), [(-3, 6), (0, 0.1), (1, 1.0001), (-1e-28, 2e-28), (-1e29, 3e28), (5e3, 5.1e3)]
+)
+def test_values_beside_an_edge_are_counted_on_their_side_of_it(bins, low, high):
+    edges = np.linspace(low, high, bins + 1).astype(np.float32)
+    beside = [np.nextafter(edges, np.float32(side)) for side in (-np.inf, np.inf)]
+    spread = np.random.default_rng(bins).uniform(low, high, 2000).astype(np.float32)
+    finite = np.concatenate([edges, *beside, spread])
+    found = describe("t", np.append(finite, np.float32([np.nan, np.inf, -np.inf])), bins).histogram
+    assert found.counts == np.histogram(finite.astype(float), found.edges)[0].tolist()
+
+
+@given(arrays())
+def test_rounded_figures_have_the_precision_of_float32_and_the_range_of_float64(values):
+    measured = measure(values)
+    exact, rounded = (measured.named("t", None, 1e-60 / 3, rounded=on) for on in (False, True))
+    if values.dtype == np.float64:
+        assert rounded == exact
+        return
+    for name in ("mean", "std", "mean_magnitude", "l2", "ratio"):
+        fraction, exponent = math.frexp(getattr(exact, name))
+        assert getattr(rounded, name) == math.ldexp(float(np.float32(fraction)), exponent)
+    assert rounded.min == exact.min <= rounded.mean <= rounded.max == exact.max
+
+
 @settings(max_examples=60)
 @given(st.lists(arrays(), min_size=1, max_size=3), st.sampled_from([1, 3, 10, 32]), st.data())
 def test_counting_tensors_together_changes_no_histogram(drawn, bins, data):
