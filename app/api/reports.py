@@ -70,7 +70,7 @@ def post_reports(
     """
     batch = parse_with(partial(parse_batch, checked=checked), body)
     receipt = store.ingest(batch, sender=user)
-    receipt.keeps_unknown = True
+    receipt.keeps_unknown = receipt.unpacks = True
     if batch.stream and batch.reports:
         ended = any(isinstance(report, EndReport) for report in batch.reports)
         run = batch.reports[-1].run

@@ -13,6 +13,7 @@ from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import models_json_schema
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from trainmon.app.http.admission import Ticket
@@ -20,6 +21,7 @@ from trainmon.reports.base import Model
 from trainmon.reports.density import density
 from trainmon.reports.descriptions import descriptions
 from trainmon.reports.limits import BODY_BYTES, BODY_PAUSE_SECONDS, HELD_BYTES
+from trainmon.reports.packing import has_packed, unpack_body
 
 M = TypeVar("M", bound=BaseModel)
 _SCHEMAS = "#/components/schemas/"
@@ -63,6 +65,8 @@ async def _read(request: Request) -> bytes:
         sent += piece
     await ticket.wait_for_turn()
     body = _decompress(sent) if encoding == "zstd" else bytes(sent)
+    if has_packed(body):
+        body = await run_in_threadpool(_unpack, body)
     try:
         # Many items take more memory than any size does, so two bodies full of them never meet.
         ticket.hold(max(len(body), int(density(body) * (HELD_BYTES - BODY_BYTES))))
@@ -80,6 +84,20 @@ def _decompress(body: bytearray) -> bytes:
                 raise _too_large(BODY_BYTES)
     except zstandard.ZstdError as error:
         raise HTTPException(400, f"the body is not zstd: {error}") from None
+    return bytes(plain)
+
+
+def _unpack(body: bytes) -> bytes:
+    plain = bytearray()
+    try:
+        for piece in unpack_body(body):
+            plain += piece
+            if len(plain) > BODY_BYTES:
+                raise _too_large(BODY_BYTES)
+    except ValueError as error:
+        raise RequestValidationError(
+            [{"loc": ("body",), "msg": str(error), "type": "value_error"}]
+        ) from None
     return bytes(plain)
 
 

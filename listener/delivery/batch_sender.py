@@ -17,6 +17,7 @@ from trainmon.listener.delivery.errors import (
 from trainmon.listener.delivery.journal.records import Record
 from trainmon.listener.delivery.journal.stream import Stream
 from trainmon.reports.batch import Receipt
+from trainmon.reports.packing import fenced, is_packed, json_size, unpack
 
 logger = logging.getLogger("trainmon")
 
@@ -56,12 +57,14 @@ class BatchSender:
         is the server that it posts to, or None for the data directory's."""
         self._post, self._warn = post, warn
         self._size = batch_bytes
-        self._old_server = False
+        self._old_server = self._server_unpacks = False
         self.downgrade = Downgrade(url, remainder_limit, warn)
         self.refused = 0
         """How many records were set aside."""
         self.sent_bytes = 0
-        """The size of the records that were delivered."""
+        """The size of the records that were delivered, as JSON."""
+        self.journal_bytes = 0
+        """The size of their payloads in the journal."""
 
     def deliver(self, stream: Stream, on_refused: OnRefused | None = None) -> Receipt | None:
         """Sends the next batch. Returns None if there is none. Raises ``UndeliveredError``.
@@ -74,11 +77,15 @@ class BatchSender:
             if self._old_server and stream.info.remainder_of:
                 self.downgrade.postpone(stream.path)
                 return None
-            size = sum(len(record.payload) for record in batch)
-            sent = self.downgrade.apply(stream, batch) if self._old_server else batch
+            size = sum(json_size(record.payload) for record in batch)
+            sent = batch if self._server_unpacks else [_unpacked(stream, each) for each in batch]
+            sent = self.downgrade.apply(stream, sent) if self._old_server else sent
             try:
                 receipt = self._post(_body(stream, sent))
             except RefusedError as error:
+                unpacks, self._server_unpacks = self._server_unpacks, False
+                if unpacks and any(is_packed(record.payload) for record in batch):
+                    continue  # An older server may have taken its place.
                 if isinstance(error, UnknownPartError) and not self._old_server:
                     self._old_server = True
                 elif len(batch) > 1:
@@ -93,7 +100,9 @@ class BatchSender:
             else:
                 if receipt.keeps_unknown:
                     self._old_server = False  # It may have been upgraded.
+                self._server_unpacks = receipt.unpacks
                 self.sent_bytes += size
+                self.journal_bytes += sum(len(record.payload) for record in batch)
                 stream.acknowledge(batch[-1].number + 1)
                 return receipt
         return None
@@ -131,10 +140,19 @@ class BatchSender:
         self.refused += 1
 
 
+def _unpacked(stream: Stream, record: Record) -> Record:
+    try:
+        return Record(record.number, unpack(record.payload))
+    except ValueError as error:
+        # The server will refuse it, and it is then set aside like any other.
+        logger.warning("Record %d of %s cannot be read: %s", record.number, stream.path, error)
+        return record
+
+
 def _body(stream: Stream, batch: list[Record]) -> bytes:
     head: dict[str, object] = {"stream": stream.info.id, "first": batch[0].number}
     head |= {"opened": stream.info.opened, "sent": time.time()}
     if stream.info.remainder_of:
         head["completes"] = [record.number for record in batch]
-    reports = b",".join(record.payload for record in batch)
+    reports = b",".join(fenced(record.payload) for record in batch)
     return b'%b,"reports":[%b]}' % (to_json(head)[:-1], reports)

@@ -14,6 +14,7 @@ from trainmon.reports import limits
 from trainmon.reports.base import FORMAT_VERSION, Document, Report
 from trainmon.reports.findings import DiagnosisReport
 from trainmon.reports.lifecycle import EndReport, LossesReport, StartReport
+from trainmon.reports.packing import pack
 from trainmon.reports.stats import StatsReport, TensorSample
 
 # Keeps a record small enough for any proxy.
@@ -64,12 +65,13 @@ class ReportWriter:
 
     def _write_samples(self, report: StatsReport) -> None:
         kept = self.journal.admits("tensors")
-        for samples in _packed(report.samples):
-            if not (kept and self._append(report.model_copy(update={"samples": samples}))):
+        for samples in _by_record(report.samples):
+            part = report.model_copy(update={"samples": samples})
+            if not (kept and self._append(part, pack(part))):
                 self._lose("tensor statistics", sum(len(sample.tensors) for sample in samples))
 
-    def _append(self, report: Report) -> bool:
-        payload = report.__pydantic_serializer__.to_json(report)
+    def _append(self, report: Report, packed: bytes | None = None) -> bool:
+        payload = packed or report.__pydantic_serializer__.to_json(report)
         fits = len(payload) <= limits.RECORD_BYTES
         return fits and self.journal.append(payload, vital=isinstance(report, _VITAL))
 
@@ -80,7 +82,7 @@ class ReportWriter:
         )
 
 
-def _packed(samples: list[TensorSample]) -> Iterator[list[TensorSample]]:
+def _by_record(samples: list[TensorSample]) -> Iterator[list[TensorSample]]:
     """Yields the samples of one record at a time. A large sample is split over several."""
     record: list[TensorSample] = []
     room = _BINS_A_RECORD

@@ -32,6 +32,7 @@ from trainmon.reports.batch import Batch
 from trainmon.reports.formats import Format, format_1
 from trainmon.reports.lifecycle import EndReport
 from trainmon.reports.media import TextReport
+from trainmon.reports.packing import has_packed, pack
 
 OLDER = "The server is older"
 # Format 1 has no extra statistics, so a listener with these settings always has something newer.
@@ -318,3 +319,18 @@ def test_the_released_listener_its_journal_and_its_client_work_with_this_server(
     for id in (run, offline):
         assert (server.get(f"runs/{id}")["status"], unknown(server, id)) == ("finished", [])
         assert server.get(f"runs/{id}/tensors/names")["parameters"] == ["weight", "bias"]
+
+
+def test_packed_samples_are_unpacked_when_an_older_server_takes_over(old_server, server, data_dir):
+    writer, refused = Writer(), []
+    payloads = [pack(writer.sample(step, w=step)) for step in range(3)]
+    stream = Stream.open(write_journal(data_dir, [plain(writer.start())], payloads).path)
+
+    def post(body):
+        refused.extend([stream.next] * has_packed(body))
+        return post_batch((old_server if stream.next else server).api, body)
+
+    sender = BatchSender(post, batch_bytes=1)
+    list(sender.deliver_all(stream, 5))
+    found = old_server.get(f"runs/{writer.run}/tensors", kind="parameters", name="w")
+    assert (found["mean"], refused, sender.refused) == ([0, 1, 2], [1], 0)

@@ -16,12 +16,14 @@ def plain(report, **more):
     return report.model_dump(mode="json") | more
 
 
-def write_journal(data_dir, reports):
-    """Writes a closed journal of ``reports``, which are dicts."""
+def write_journal(data_dir, reports, payloads=()):
+    """Writes a closed journal of ``reports``, which are dicts, and then of ``payloads``."""
     info = StreamInfo(id=new_id(), run=reports[0]["run"], opened=time.time())
     journal = Journal(data_dir / "journals", info, limit=2**30)
     for report in reports:
         journal.append(json.dumps(report).encode())
+    for payload in payloads:
+        journal.append(payload)
     journal.close()
     return journal
 

@@ -81,10 +81,10 @@ def _send(
     """Returns what went wrong."""
     problems: list[str] = []
     for stream in streams:
-        left, sent = stream.size(), sender.sent_bytes
+        left, sent = stream.size(), sender.journal_bytes
         try:
             for _ in sender.deliver_all(stream, patience):
-                more, sent = sender.sent_bytes - sent, sender.sent_bytes
+                more, sent = sender.journal_bytes - sent, sender.journal_bytes
                 advance(more)
                 left -= more
         except UndeliveredError as error:

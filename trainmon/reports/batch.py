@@ -134,6 +134,8 @@ class Receipt(Model):
     """What a stream's batch had beyond a run's limits. All else is stored."""
     keeps_unknown: bool = False
     """The server keeps fields and kinds that it does not know. One of format 1 refuses them."""
+    unpacks: bool = False
+    """The server takes tensor samples in the packed form that they have in a journal."""
 
 
 class ResumePoint(Model):

@@ -1,7 +1,7 @@
 """The format of a journal's segment files.
 
 A record is a marker, a CRC-32 of all that follows it, the record's number, the payload's length,
-and the payload: one report as JSON. Integers are little-endian.
+and the payload: one report, as JSON or packed. Integers are little-endian.
 """
 
 import struct
@@ -9,7 +9,9 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# UTF-8 never has the byte FF, so a search for the next marker cannot stop inside a payload.
+from trainmon.reports.packing import json_size
+
+# A payload never has the byte FF, so a search for the next marker cannot stop inside one.
 _MARKER = b"\xffTM\x01"
 _HEAD = struct.Struct("<4sI")
 _BODY = struct.Struct("<QI")
@@ -22,9 +24,9 @@ class Record(NamedTuple):
 
 
 def first_records(records: list[Record], most: int, size: int) -> list[Record]:
-    """At most ``most`` records and ``size`` bytes, but at least one record if there is any."""
+    """At most ``most`` records and ``size`` bytes of JSON, but at least one if there is any."""
     for index, record in enumerate(records[:most]):
-        size -= len(record.payload)
+        size -= json_size(record.payload)
         if index and size < 0:
             return records[:index]
     return records[:most]

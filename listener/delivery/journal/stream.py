@@ -22,6 +22,7 @@ from trainmon.listener.delivery.journal.lock import Lock
 from trainmon.listener.delivery.journal.records import Record
 from trainmon.reports.base import Id, Time
 from trainmon.reports.limits import RECORD_BYTES
+from trainmon.reports.packing import json_size
 
 logger = logging.getLogger("trainmon")
 
@@ -38,9 +39,10 @@ _READ_BYTES = 2 * RECORD_BYTES
 
 
 class StreamInfo(BaseModel):
-    format: Literal[1, 2] = 2
-    """Format 2 may hold reports that a server of format 1 refuses. That server cannot read this
-    description, so it leaves the journal alone and does not set those reports aside one by one."""
+    format: Literal[1, 2, 3] = 3
+    """Format 2 may hold reports that a server of format 1 refuses, and format 3 packed samples. An
+    older trainmon cannot read this description, so it leaves the journal alone and does not set
+    those reports aside one by one."""
     id: Id
     run: Id
     opened: Time
@@ -101,7 +103,7 @@ class Stream:
         self.next = max(self.next, _delivered(self.path))
 
     def read(self, most: int, size: int) -> list[Record]:
-        """Returns the next records: at most ``most`` and ``size`` bytes, but at least one."""
+        """Returns the next records: at most ``most`` and ``size`` bytes of JSON, or else one."""
         source = self._source()
         # A remainder must not reach the server before the part that it completes.
         stop = _delivered(source) if source else None
@@ -203,7 +205,7 @@ class Stream:
                         return None
                     if not self._skip_damage(record.number):
                         return found
-                size -= len(record.payload)
+                size -= json_size(record.payload)
                 if found and (size < 0 or len(found) == most):
                     return found
                 found.append(record)
