@@ -4,6 +4,7 @@ Records are stored as byte planes: all first bytes, then all second bytes, and s
 similar bytes next to each other, which zstd compresses well.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _RAW, _PLANES = b"\0", b"\1"
 _FEW_POINTS = 16
 # From this length on, each plane is its own zstd block, with its own entropy table.
 _LONG_PLANE = 1024
+_OWN_TABLE = 128
 
 
 def join(pieces: list[Records], dtype: np.dtype[Any]) -> Records:
@@ -48,20 +50,40 @@ def unpack(blob: bytes, dtype: np.dtype[Any], fields: list[str] | None = None) -
 
     Raises ``ValueError`` for bytes that ``pack`` cannot have made.
     """
-    try:
-        # zstd allocates the size that the frame declares without checking it, so check it first.
-        size = zstandard.frame_content_size(blob)
-        if not 0 <= size <= BLOCK_BYTES or size % dtype.itemsize:
-            raise ValueError(f"a block is damaged, or over {BLOCK_BYTES >> 20} MB")
-        planes = np.frombuffer(zstandard.decompress(blob), np.uint8).reshape(dtype.itemsize, -1)
-    except zstandard.ZstdError as error:
-        raise ValueError(f"a block is damaged: {error}") from None
+    data = decompress(blob)
+    if len(data) % dtype.itemsize:
+        raise ValueError("a block is damaged: it ends within a record")
+    planes = np.frombuffer(data, np.uint8).reshape(dtype.itemsize, -1)
     if fields is not None:
         assert dtype.fields is not None
         spans = [dtype.fields[name][:2] for name in fields]
         planes = planes[[at + byte for kind, at in spans for byte in range(kind.itemsize)]]
         dtype = np.dtype([(name, dtype[name]) for name in fields])
     return planes.T.copy().reshape(-1).view(dtype)
+
+
+def compress_planes(head: bytes, planes: Iterable[NDArray[np.uint8]]) -> bytes:
+    """Compresses ``head`` and the planes, which may differ in length, into one frame."""
+    parts = [plane.tobytes() for plane in planes]
+    if max(map(len, parts), default=0) < _OWN_TABLE:
+        return zstandard.compress(b"".join((head, *parts)), 1)
+    stream = zstandard.ZstdCompressor(1).compressobj(len(head) + sum(map(len, parts)))
+    blocks = [
+        stream.compress(part) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+        for part in (head, *parts)
+    ]
+    return b"".join(blocks) + stream.flush()
+
+
+def decompress(blob: bytes) -> bytes:
+    """Raises ``ValueError`` for anything but a zstd frame of at most ``BLOCK_BYTES``."""
+    try:
+        # zstd allocates the size that the frame declares without checking it, so check it first.
+        if not 0 <= zstandard.frame_content_size(blob) <= BLOCK_BYTES:
+            raise ValueError(f"a block is damaged, or over {BLOCK_BYTES >> 20} MB")
+        return zstandard.decompress(blob)
+    except zstandard.ZstdError as error:
+        raise ValueError(f"a block is damaged: {error}") from None
 
 
 def encode_points(points: Records) -> bytes:

@@ -67,7 +67,7 @@ class ArchivedFork(ForkPoint):
 
 class Head(Model):
     type: Literal["run"] = "run"
-    format: Literal[1, 2, 3] = 3
+    format: Literal[1, 2, 3, 4] = 4
     id: Id
     project: Name
     name: Name

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmon.reports.stats import TensorSample, TensorStats
-from trainmon.storage.codec import Records, join, pack, unpack
+from trainmon.storage.codec import Records, join
 from trainmon.storage.tensors import layout
+from trainmon.storage.tensors.histograms import decode_histograms, encode_histograms
 
 FIGURES = (layout.BASIC_FIELDS.names or ())[: (layout.BASIC_FIELDS.names or ()).index("ratio")]
 """The first fields of a record, which are plain copies of the fields of ``TensorStats``."""
@@ -52,10 +53,7 @@ class Block:
         if histograms is None:
             records["bins"] = 0
             return cls(records, np.empty(0, "<f8"), np.empty(0, _WORD))
-        words, bins = unpack(histograms, _WORD), int(records["bins"].sum())
-        if len(words) != 2 * bins + np.count_nonzero(records["bins"]):
-            raise ValueError("a block's histograms do not fit its tensors")
-        return cls(records, words[bins:].view("<f8"), words[:bins])
+        return cls(records, *decode_histograms(records, histograms))
 
     @classmethod
     def join(cls, blocks: list[Self]) -> Self:
@@ -68,8 +66,8 @@ class Block:
 
     def encode(self) -> dict[str, bytes]:
         """Returns the database columns ``stats`` and ``histograms``."""
-        words = np.concatenate((self.counts, self.edges.view(_WORD)))
-        return {"stats": layout.encode_records(self.records), "histograms": pack(words)}
+        histograms = encode_histograms(self.records, self.edges, self.counts)
+        return {"stats": layout.encode_records(self.records), "histograms": histograms}
 
     def take(self, indexes: NDArray[np.intp]) -> "Block":
         records = self.records.take(indexes)

@@ -1,9 +1,13 @@
 """The stored form of a block's records. Each block says which layout and statistics it has.
 
-Layout 1 is a zstd frame of ``BASIC_FIELDS`` records with no header. It is read, but not written.
+Layout 1 is a zstd frame of ``BASIC_FIELDS`` records with no header.
 
 Layout 2 begins with the byte 2, then one byte for the number of extra statistics, then their
 names, each after one byte for its length. A zstd frame of ``record_type(names)`` records follows.
+
+Layout 3 is the only one that is written. It begins with the byte 3, and then has the same names.
+The records follow as ``columns``, a 64-bit word for each field. Two of them are replaced:
+``negative`` by the number of finite elements, and ``l2`` by how far its bits are from an estimate.
 
 A new extra statistic needs no new layout. Any other change does, with the next first byte.
 """
@@ -18,10 +22,11 @@ from numpy.typing import NDArray
 
 from trainmon.reports import limits
 from trainmon.reports.statistics import NAME_PATTERN
-from trainmon.storage.codec import Records, join, pack, unpack
+from trainmon.storage.codec import Records, join, unpack
 from trainmon.storage.errors import NewerFormatError
+from trainmon.storage.tensors.columns import Words, decode_columns, encode_columns
 
-LAYOUT = 2
+LAYOUT = 3
 
 # Stored data has these fields in this order, so they are spelled out here and must not change.
 BASIC_FIELDS = np.dtype(
@@ -44,6 +49,8 @@ EXTRA_ONLY = "extra_only"
 
 _NAME = re.compile(NAME_PATTERN)
 _VALUE = "value_"
+# The other fields that it takes to decode a field of layout 3.
+_NEEDS = {"negative": ("positive", "zero"), "l2": ("mean", "std", "negative", "positive", "zero")}
 
 
 def value_field(name: str) -> str:
@@ -92,7 +99,12 @@ def join_records(pieces: list[Records]) -> Records:
 def encode_records(records: Records) -> bytes:
     names = [name.encode() for name in extra_names(records)]
     header = [bytes((LAYOUT, len(names))), *(bytes((len(name),)) + name for name in names)]
-    return b"".join((*header, pack(records)))
+    fields = records.dtype.names or ()
+    words = records.astype(_as_words(records.dtype)).view("<i8").reshape(-1, len(fields)).T
+    column = dict(zip(fields, words, strict=True))
+    column["negative"] += column["positive"] + column["zero"]
+    column["l2"] -= _estimated_l2(column)
+    return b"".join((*header, encode_columns(words)))
 
 
 def decode_records(blob: bytes, fields: list[str] | None = None) -> Records:
@@ -104,7 +116,9 @@ def decode_records(blob: bytes, fields: list[str] | None = None) -> Records:
     dtype = record_type(names)
     if fields is not None:
         fields = [field for field in fields if field in (dtype.fields or ())]
-    return unpack(blob[start:], dtype, fields)
+    if not start or blob[0] < LAYOUT:
+        return unpack(blob[start:], dtype, fields)
+    return _decode_columns(blob[start:], dtype, fields)
 
 
 def is_newer(blob: bytes) -> bool:
@@ -127,11 +141,42 @@ def _read_header(blob: bytes) -> tuple[tuple[str, ...], int]:
             names.append(blob[at + 1 : at + 1 + blob[at]].decode("ascii"))
             at += 1 + blob[at]
         valid = set(filter(_NAME.fullmatch, names))
-        if blob[0] == LAYOUT and len(valid) == len(names) <= limits.STATISTICS:
+        if blob[0] in (2, LAYOUT) and len(valid) == len(names) <= limits.STATISTICS:
             return tuple(names), at
     except (IndexError, UnicodeDecodeError):
         pass
     raise ValueError("a block is damaged: its header cannot be read")
+
+
+@lru_cache(maxsize=256)
+def _as_words(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype([(n, "<f8" if dtype[n].kind == "f" else "<i8") for n in dtype.names or ()])
+
+
+def _estimated_l2(column: dict[str, Words]) -> Words:
+    """Returns the bits of a float64. ``negative`` must hold the number of finite elements."""
+    mean, std = column["mean"].view("<f8"), column["std"].view("<f8")
+    with np.errstate(all="ignore"):
+        l2 = np.sqrt((mean * mean + std * std) * column["negative"])
+        # Within these bounds every processor rounds alike, whatever it does with denormals.
+        l2 = np.where((l2 > 1e-30) & (l2 < 1e30), l2, 0.0)
+    return l2.astype("<f4").astype("<f8").view("<i8")
+
+
+def _decode_columns(blob: bytes, dtype: np.dtype[Any], fields: list[str] | None) -> Records:
+    stored = list(dtype.names or ())
+    needed = stored
+    if fields is not None:
+        needed = list(dict.fromkeys([*fields, *(n for f in fields for n in _NEEDS.get(f, ()))]))
+        dtype = np.dtype([(field, dtype[field]) for field in fields])
+    words = decode_columns(blob, len(stored), [stored.index(field) for field in needed])
+    column = dict(zip(needed, words, strict=True))
+    if "l2" in column:
+        column["l2"] += _estimated_l2(column)
+    if "negative" in column:
+        column["negative"] -= column["positive"] + column["zero"]
+    rows = np.ascontiguousarray(words[: len(dtype.names or ())].T)
+    return rows.reshape(-1).view(_as_words(dtype)).astype(dtype)
 
 
 def _widen(records: Records, dtype: np.dtype[Any]) -> Records:

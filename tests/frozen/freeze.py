@@ -20,6 +20,7 @@ from trainmon.app.exporting.archive import write_archive
 from trainmon.listener.delivery.journal.stream import StreamInfo
 from trainmon.listener.delivery.journal.writer import Journal
 from trainmon.reports.batch import AnyReport, Batch
+from trainmon.reports.packing import pack
 from trainmon.storage.database import Database
 from trainmon.storage.schema import metadata
 from trainmon.storage.store import Store
@@ -62,7 +63,8 @@ def freeze(folder):
 def write_journal(folder, id, reports):
     journal = Journal(folder, StreamInfo(id=id, run=reports[-1].run, opened=START), 2**30)
     for report in reports:
-        assert journal.append(report.model_dump_json().encode())
+        packs = report.type == "stats" and report.samples
+        assert journal.append(pack(report) if packs else report.model_dump_json().encode())
     journal.acknowledge(1)
     journal.close()
 

@@ -8,6 +8,7 @@ import gzip
 import json
 import math
 import statistics
+import struct
 from collections import defaultdict
 from pathlib import Path
 
@@ -53,7 +54,8 @@ class Story:
 
 def tell():
     story = Story()
-    for part in (_long_run, _resumed_run, _forked_runs, _rich_run, _compared_runs, _live_run):
+    parts = _long_run, _resumed_run, _forked_runs, _rich_run, _compared_runs, _layered_run
+    for part in (*parts, _live_run):
         part(story)
     return story
 
@@ -284,6 +286,34 @@ def _compared_runs(story):
     parting = {"parted_at": 0, "stage": "updates", "layer": "w"}
     story.expect("why", parting, run=["faster", "pinned"])
     story.expect("runs/pinned", {"baseline": True}, ("database", "archive"))
+
+
+def _layered_run(story):
+    """Figures in float32, and bins as a listener chooses them: even ones, with or without tails."""
+    send, sent = story.attempt("layered"), defaultdict(list)
+    send("start", project="frozen")
+    for step in range(0, 1400, 10):
+        tensors = []
+        for name, lower, upper in (("even", 0, 0), ("low", 1, 0), ("high", 0, 1), ("both", 1, 1)):
+            stats = _described([math.sin(step + at) * len(name) for at in range(9)])
+            stats = {key: _float32(v) if type(v) is float else v for key, v in stats.items()}
+            first, last = stats["min"] / (1 + 2 * lower), stats["max"] / (1 + 2 * upper)
+            bins = 7 - lower - upper
+            edges = [first + (last - first) * (at / bins) for at in range(bins)] + [last]
+            edges = [stats["min"]] * lower + edges + [stats["max"]] * upper
+            histogram = {"edges": edges, "counts": [(step * at) % 1013 for at in range(7)]}
+            tensors.append({"name": name, **stats, "histogram": histogram})
+            sent[name].append((stats, histogram))
+        send("stats", samples=[{"step": step, "kind": "parameters", "tensors": tensors}])
+    send("end")
+    for name, pairs in sent.items():
+        for route, rows in zip(("tensors", "histograms"), zip(*pairs, strict=True), strict=True):
+            columns = {key: [row[key] for row in rows] for key in rows[0]}
+            story.expect(f"runs/layered/{route}", columns, kind="parameters", name=name, points=140)
+
+
+def _float32(value):
+    return struct.unpack("f", struct.pack("f", value))[0]
 
 
 def _live_run(story):

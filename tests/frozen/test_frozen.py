@@ -14,7 +14,7 @@ from trainmon.reports.batch import AnyReport
 from trainmon.storage.store import Store
 
 # Named one by one, so that a folder that goes missing fails.
-FORMATS = ["format-1", "format-2", "format-3"]
+FORMATS = ["format-1", "format-2", "format-3", "format-4"]
 
 
 @pytest.fixture(params=FORMATS)

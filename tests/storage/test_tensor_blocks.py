@@ -14,6 +14,8 @@ from pydantic import ValidationError
 from sqlalchemy import select, update
 
 from tests.support.reports import Writer, extra, tensor
+from tests.support.samples import odd_samples
+from trainmon.listener.stats.statistics import describe
 from trainmon.reports import limits
 from trainmon.reports.lifecycle import NoticeReport
 from trainmon.reports.stats import Shard, TensorSample
@@ -41,7 +43,7 @@ def test_a_block_without_a_header_is_read_in_the_released_layout():
     records = layout.decode_records(released_block(RELEASED_RECORD.pack(*row) * 2))
     assert records.tolist() == [row, row]
     assert (records["l2"][0], records["zero"][0], records["step"][0]) == (3, 12, 100)
-    assert len(layout.encode_records(records)) == len(released_block(records.tobytes())) + 2
+    assert layout.decode_records(b"\2\0" + released_block(records.tobytes())).tolist() == [row, row]
 
 
 @settings(max_examples=40)
@@ -67,7 +69,41 @@ def test_any_bits_survive_encoding_and_joining(seed, layouts, count):
             p[field].tobytes() if field in p.dtype.names else absent for p in pieces
         )
         assert joined[field].tobytes() == expected
-    assert layout.decode_records(blob, ["step", "unknown"]).tobytes() == joined["step"].tobytes()
+        assert layout.decode_records(blob, [field, "unknown"]).tobytes() == expected
+
+
+@settings(max_examples=60, derandomize=True)
+@given(odd_samples())
+def test_any_tensors_and_histograms_come_back_bit_for_bit(sample):
+    names = {name: at for at, name in enumerate(sample.names())}
+    stored = Block.of(sample, names, time=5, attempt=6).encode()
+    block = Block.decode(**stored)
+    histograms = [each.histogram for each in sample.tensors if each.histogram]
+    edges = [edge for each in histograms for edge in each.edges]
+    assert block.edges.tobytes() == struct.pack(f"<{len(edges)}d", *edges)
+    assert block.counts.tolist() == [count for each in histograms for count in each.counts]
+    for name in ("mean", "std", "l2", "min", "max", "positive", "negative", "zero", "nan"):
+        found = block.records[name][: len(sample.tensors)].tolist()
+        assert repr(found) == repr([getattr(each, name) for each in sample.tensors])
+
+
+@pytest.mark.parametrize("column", ["stats", "histograms"])
+def test_damage_inside_a_frame_is_a_value_error_or_harmless(column):
+    draw = random.Random(0)
+    tensors = [describe(f"t{n}", np.random.default_rng(n).standard_t(n, 99)) for n in (1, 9, 20)]
+    sample = TensorSample(step=0, kind="updates", tensors=tensors)
+    stored = Block.of(sample, {each.name: at for at, each in enumerate(tensors)}).encode()
+    head, frame = stored[column].split(zstandard.FRAME_HEADER, 1)
+    content, refused = zstandard.decompress(zstandard.FRAME_HEADER + frame), 0
+    for at in range(len(content)):
+        for changed in (content[:at], content[:at] + draw.randbytes(1) + content[at + 1 :]):
+            try:
+                Block.decode(**stored | {column: head + zstandard.compress(changed)})
+            except ValueError:
+                refused += 1
+            else:
+                assert len(changed) == len(content)
+    assert refused > len(content)
 
 
 @pytest.mark.parametrize("header", [b"", b"\2", b"\1\0", b"\2\1\xff", b"\2\2\1a\1a", b"\2\1\1\xff"])
@@ -166,15 +202,15 @@ def test_a_resume_supersedes_extra_statistics_that_it_no_longer_reports(store, p
 def test_a_newer_layout_is_a_clear_error_and_does_not_stop_ingest(start_server, data_dir):
     server, writer = start_server(), Writer()
     server.post(writer.sample(0, a=1))
-    edit_blocks(f"sqlite:///{data_dir}/trainmon.db", lambda blob: b"\3" + blob[1:])
+    edit_blocks(f"sqlite:///{data_dir}/trainmon.db", lambda blob: b"\4" + blob[1:])
     server.post(*(writer.sample(step, a=1) for step in range(1, 40)))
     reply = server.api.get(f"runs/{writer.run}/tensors?kind=parameters&name=a")
     assert reply.status_code == 501
-    assert "in layout 3" in reply.json()["detail"]
+    assert "in layout 4" in reply.json()["detail"]
     query = {"kind": "parameters", "statistic": "mean", "start": 1}
     assert server.get(f"runs/{writer.run}/tensors/grid", **query)["values"] == [[1] * 39]
     with pytest.raises(NewerFormatError, match="upgrade trainmon"):
-        Block.decode(b"\3\0")
+        Block.decode(b"\4\0")
 
 
 def test_statistics_past_the_limit_are_left_out_with_a_notice(store, post):
