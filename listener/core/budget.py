@@ -11,6 +11,8 @@ from collections import deque
 from itertools import pairwise
 from statistics import median_low
 
+from trainmon.listener.core.disk import least_stride
+
 FIRST_STRIDE = 10
 OPENING_SECONDS = 1.0
 SHARE = 0.01
@@ -44,6 +46,8 @@ class Budget:
         budget has room. Otherwise the looks that can pause do so."""
         self.samples = 1
         """How many sampled iterations have begun."""
+        self.sample_bytes = 0
+        """What the last sample takes in the database. The analysis thread sets it."""
         self._adapts = frequency is None
         self._iteration = self._epochs = 0
         self._audit_gap = _AUDIT_GAPS[0]
@@ -105,5 +109,6 @@ class Budget:
             self.stride *= 2
         elif self.stride > FIRST_STRIDE and cost < earned / 2 and cost < left:
             self.stride //= 2
+        self.stride = max(self.stride, least_stride(self._iteration, self.sample_bytes))
         if self._iteration % self.stride == 0:
             self._marks.append(marks[-1])

@@ -12,6 +12,7 @@ from trainmon.listener.base.guard import Guard, refuse
 from trainmon.listener.base.rows import clean_name
 from trainmon.listener.configuration import StatsUpdateConfiguration
 from trainmon.listener.core.budget import Budget
+from trainmon.listener.core.disk import stored_bytes
 from trainmon.listener.media.values import Media
 from trainmon.listener.stats.sample import Sample
 from trainmon.reports.base import Report
@@ -58,6 +59,7 @@ def sample_builder(
     def build() -> Report | None:
         began = time.thread_time()
         samples = sample.to_samples(step, updates, guard.warn)
+        budget.sample_bytes = stored_bytes(samples) or budget.sample_bytes
         # Journaling, sending and diagnosing the report cost about as much again.
         budget.charge_background(2 * (time.thread_time() - began))
         return StatsReport(**envelope, time=now, samples=samples) if samples else None
