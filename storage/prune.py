@@ -1,19 +1,25 @@
-"""Deletes old runs, and gives their space back to the file system, while servers go on."""
+"""Deletes old runs or their old tensor statistics, and frees their space, while servers go on."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
-from sqlalchemy import ColumnElement, exists, func, inspect, select, true
+from sqlalchemy import ColumnElement, Connection, exists, func, inspect, select, true, update
 
 from trainmon.storage import space
-from trainmon.storage.archive.copying import release_forks
+from trainmon.storage.archive.copying import copy_inherited, release_forks
+from trainmon.storage.attempts.lineage import lock_lineages, touch_forks
 from trainmon.storage.database import Database, patiently
 from trainmon.storage.deletion import Purger, hide_run
 from trainmon.storage.schema import attempts, metadata, runs
 from trainmon.storage.scope import visible
+from trainmon.storage.tensors.thinning import Thinner, Thinning
+from trainmon.storage.tensors.writer import fold_samples
 from trainmon.storage.upkeep import JOBS_LEASE
+
+T = TypeVar("T")
 
 # 2 MB. Releasing them holds SQLite's write lock for a small part of a second.
 _PAGES_A_TURN = 512
@@ -69,21 +75,44 @@ class Pruner:
         Its data stays in the database until ``purge`` is called.
         """
 
-        def remove() -> bool:
-            with self._database.write() as connection:
-                self._database.lock(connection, "run", run)
-                chosen = runs.c.id == run, selection.condition(), ~_RUNNING
-                key = connection.scalar(select(runs.c.key).where(*chosen))
-                if key is None:
-                    return False
-                release_forks(self._database, connection, run)
-                hide_run(connection, key, run)
-                return True
+        def remove(connection: Connection, key: int) -> bool:
+            release_forks(self._database, connection, run)
+            hide_run(connection, key, run)
+            return True
 
-        began = time.monotonic()
-        removed = patiently(remove)
-        _rest(began)
-        return removed
+        return bool(self._change(run, selection, remove))
+
+    def count_samples(self, run: str, thinning: Thinning) -> int:
+        """At how many steps ``thin`` would remove a run's tensor statistics."""
+        with self._database.read() as connection:
+            key = connection.scalar(select(runs.c.key).filter_by(id=run))
+            return 0 if key is None else Thinner(connection, key, thinning).steps
+
+    def thin(self, run: str, selection: Selection, thinning: Thinning) -> bool:
+        """Removes a run's old tensor statistics for good, in small transactions.
+
+        It stops, and returns False, if the run is running or has left the selection. Another call
+        finishes what an interrupted one began.
+        """
+
+        def begin(connection: Connection, key: int) -> Thinner:
+            self._shield_forks(connection, run, selection)
+            fold_samples(connection, key)
+            return Thinner(connection, key, thinning)
+
+        if (thinner := self._change(run, selection, begin)) is None:
+            return False
+
+        def remove(part: Callable[[Connection], None], connection: Connection, key: int) -> bool:
+            if key != thinner.run:
+                return False  # The run was deleted, and another has its id.
+            self._shield_forks(connection, run, selection)
+            part(connection)
+            connection.execute(update(runs).filter_by(key=key).values(revision=runs.c.revision + 1))
+            touch_forks(connection, run)
+            return True
+
+        return all(self._change(run, selection, partial(remove, part)) for part in thinner.parts())
 
     def purge(self, *, shrink: bool) -> None:
         """Removes the data of all deleted runs, including those of an interrupted deletion."""
@@ -105,6 +134,32 @@ class Pruner:
             self._shrink_file()
         else:
             self._rewrite_tables()
+
+    def _change(
+        self, run: str, selection: Selection, work: Callable[[Connection, int], T]
+    ) -> T | None:
+        """Calls ``work`` with the run's key in a transaction, unless the run must be spared."""
+
+        def attempt() -> T | None:
+            with self._database.write() as connection:
+                self._database.lock(connection, "run", run)
+                chosen = runs.c.id == run, selection.condition(), ~_RUNNING
+                key = connection.scalar(select(runs.c.key).where(*chosen))
+                return None if key is None else work(connection, key)
+
+        began = time.monotonic()
+        result = patiently(attempt)
+        _rest(began)
+        return result
+
+    def _shield_forks(self, connection: Connection, run: str, selection: Selection) -> None:
+        """Gives a fork a copy of what it inherits, unless all runs that show it are chosen too."""
+        lock_lineages(self._database, connection)
+        for fork, spared in _readers(connection, run, selection):
+            if spared:
+                self._database.lock(connection, "run", fork)
+                if connection.scalar(select(runs.c.key).filter_by(id=fork)) is not None:
+                    copy_inherited(connection, fork)
 
     def _shrink_file(self) -> None:
         # The file shrinks when the log is written back. A long reader can prevent that.
@@ -141,6 +196,16 @@ class Pruner:
             index = inspect(connection).get_pk_constraint(table)["name"]
             connection.exec_driver_sql(f'CLUSTER "{table}" USING "{index}"')
             connection.exec_driver_sql(f'ANALYZE "{table}"')
+
+
+def _readers(connection: Connection, run: str, selection: Selection) -> list[tuple[str, bool]]:
+    """The forks that read from ``run``, and whether each, or a run that reads it, is spared."""
+    reads = runs.c.parent == run, runs.c.fork_copied.is_not(True), runs.c.fork_orphaned.is_not(True)
+    found = select(runs.c.id, selection.condition() & ~_RUNNING).where(*reads).order_by(runs.c.id)
+    return [
+        (fork, not chosen or any(spared for _, spared in _readers(connection, fork, selection)))
+        for fork, chosen in connection.execute(found).all()
+    ]
 
 
 def _rest(began: float) -> None:

@@ -1,4 +1,4 @@
-"""Gives forks a copy of what they inherit, before their parent is deleted."""
+"""Gives forks a copy of what they inherit, before their parent is deleted or thinned."""
 
 from sqlalchemy import Connection, select, update
 
@@ -18,16 +18,17 @@ def release_forks(database: Database, connection: Connection, parent: str) -> No
         database.lock(connection, "run", fork)
         if connection.scalar(dependent.where(runs.c.id == fork)) is None:
             continue  # It was deleted while we waited for its lock.
-        # The fork keeps what its creator could read, whoever deletes the parent.
-        sources = sources_of(connection, fork, 0, confined=False)
-        attempts = load_attempts(connection, sources[0].run)
-        writer = RecordWriter(connection, fork, attempts, is_fork=True)
-        for record in inherited_records(sources, len(attempts)):
-            writer.write(record)
-        done = {
-            "fork_copied": True,
-            "fork_orphaned": True,
-            "loose": True,
-            "revision": runs.c.revision + 1,
-        }
-        connection.execute(update(runs).where(runs.c.id == fork).values(done))
+        copy_inherited(connection, fork)
+        connection.execute(update(runs).where(runs.c.id == fork).values(fork_orphaned=True))
+
+
+def copy_inherited(connection: Connection, fork: str) -> None:
+    """After this, ``fork`` no longer reads its parent. The caller holds the locks on both."""
+    # The fork keeps what its creator could read, whoever deletes the parent.
+    sources = sources_of(connection, fork, 0, confined=False)
+    attempts = load_attempts(connection, sources[0].run)
+    writer = RecordWriter(connection, fork, attempts, is_fork=True)
+    for record in inherited_records(sources, len(attempts)):
+        writer.write(record)
+    done = {"fork_copied": True, "loose": True, "revision": runs.c.revision + 1}
+    connection.execute(update(runs).where(runs.c.id == fork).values(done))

@@ -89,6 +89,12 @@ def fold_samples(connection: Connection, run: int) -> None:
         _fold(connection, run, worker, kind, 1)
 
 
+def tile_row(tensor: int, tile: Block) -> dict[str, object]:
+    steps = tile.records["step"]
+    span = {"first_step": int(steps.min()), "last_step": int(steps.max())}
+    return {"tensor": tensor, **span, **tile.encode()}
+
+
 def _positions(
     connection: Connection, attempt: AttemptRow, kind: str, names: Iterable[str]
 ) -> dict[str, int]:
@@ -129,12 +135,7 @@ def _fold(connection: Connection, run: int, worker: int, kind: str, least: int) 
     connection.execute(
         insert(tiles),
         [
-            {
-                "tensor": keys[int(tile.records["position"][0])],
-                "first_step": int(tile.records["step"].min()),
-                "last_step": int(tile.records["step"].max()),
-                **tile.encode(),
-            }
+            tile_row(keys[int(tile.records["position"][0])], tile)
             for tile in block.split(np.flatnonzero(within_tensor % TILE_RECORDS == 0)[1:])
         ],
     )
