@@ -21,7 +21,7 @@ from benchmarks.results import HEADER, cells, publish
 
 WHOLE_RUN = (
     "scalars", "tensors", "mlp", "transformer", "ingest", "charts",
-    "live", "workers", "layers", "lists", "memory", "profiling", "browser", "importing",
+    "live", "workers", "layers", "disk", "lists", "memory", "profiling", "browser", "importing",
 )  # fmt: skip
 NAMES = (*WHOLE_RUN, "diagnosis", "live_page", "gpu")
 
