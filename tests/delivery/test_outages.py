@@ -238,14 +238,14 @@ def test_a_stalled_disk_does_not_stall_the_loop(server, listen, monkeypatch):
 
 
 def test_past_its_size_the_journal_thins_tensors_and_keeps_scalars(server, data_dir, monkeypatch):
-    monkeypatch.setenv("TRAINMON_JOURNAL_LIMIT", "400000")
+    monkeypatch.setenv("TRAINMON_JOURNAL_LIMIT", "100000")
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with trainmon.StatsListener(model, optimizer, updates=EVERY_STEP) as listener:
         for step in range(150):
             one_step(model, optimizer)
             listener.step(step)
-    assert sum(file.stat().st_size for file in data_dir.rglob("*.log")) < 900_000
+    assert sum(file.stat().st_size for file in data_dir.rglob("*.log")) < 225_000
     assert run_command(data_dir, "sync", "--url", server.url).returncode == 0
     assert stored(server, listener.run_id) == once(150)
     sampled = server.get(f"runs/{listener.run_id}/tensors", kind="updates", name="fc1.bias")[
