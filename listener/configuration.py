@@ -48,7 +48,8 @@ class StatsUpdateConfiguration(_Frozen):
 
     reporting_frequency: PositiveInt | None = None
     """Sample tensors in iterations 0, N, 2N and so on. By default N is 10, and doubles as needed
-    to keep the cost under one second plus 1% of the run's time."""
+    to keep the cost under one second plus 1% of the run's time. It also doubles as the samples
+    fill the disk."""
     histogram_bins: int = Field(default=32, ge=1, le=512)
     include: tuple[str, ...] = ("*",)
     """Globs of the layers and parameters to sample. A layer's name takes in all that is in it."""
