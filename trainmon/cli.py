@@ -21,6 +21,7 @@ from trainmon.commands.report import report
 from trainmon.commands.run import run
 from trainmon.commands.runs import runs
 from trainmon.commands.script import ScriptCommand
+from trainmon.commands.selftest import selftest
 from trainmon.commands.serve import serve
 from trainmon.commands.sync import sync
 from trainmon.commands.token import token
@@ -37,7 +38,7 @@ program = typer.Typer(
 )
 program.command(cls=ScriptCommand)(check)
 program.command(cls=ScriptCommand)(run)
-for command in (serve, demo, sync, import_, export, runs, report, backup, prune):
+for command in (serve, demo, sync, import_, export, runs, report, backup, prune, selftest):
     program.command(command.__name__.rstrip("_"))(command)
 for comparing in (why, baseline, mcp):
     program.command()(comparing)

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.accelerators.stand_in import Accelerator
+from tests.accelerators.stand_in import Accelerator, StandInBackend
+from trainmon.selftest.lab import Lab
 
 
 @pytest.fixture
@@ -9,3 +10,9 @@ def accelerator(monkeypatch):
     yield stand_in
     stand_in.stop()
     assert not stand_in.reads, stand_in.reads[0]
+
+
+@pytest.fixture
+def lab(accelerator, server, monkeypatch):
+    """For the self-test's checks, on the stand-in."""
+    return Lab(StandInBackend(accelerator, monkeypatch), server.url)

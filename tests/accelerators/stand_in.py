@@ -22,6 +22,7 @@ import trainmon.listener
 from trainmon.listener.base.device_gate import gate
 from trainmon.listener.pytorch.hooks import timeline
 from trainmon.listener.tensors import device
+from trainmon.selftest.backends import Backend
 
 READS = (
     "item", "tolist", "numpy", "cpu", "__array__", "__dlpack__", "__bool__", "__float__",
@@ -106,6 +107,15 @@ class Accelerator:
         finally:
             graph.capture_end()
 
+    def replayed(self, work):
+        """A replay calls no hook, so the listener is kept out as in a capture."""
+
+        def replay():
+            with self.capture():
+                work()
+
+        return replay
+
     def refuse(self, what):
         if self.training:
             self._list(what)
@@ -173,6 +183,45 @@ class Accelerator:
             return result
 
         return moved
+
+
+class StandInBackend(Backend):
+    """Gives the self-test's checks what they would get from CUDA."""
+
+    def __init__(self, accelerator, monkeypatch):
+        super().__init__(torch.device("cpu"))
+        self._accelerator, self._monkeypatch = accelerator, monkeypatch
+
+    @contextmanager
+    def refusing_waits(self):
+        try:
+            with self._accelerator.no_reads():
+                yield
+        except HostRead as error:
+            raise RuntimeError(f"a wait: {self._accelerator.reads.pop()}") from error
+
+    def occupy(self):
+        """The work ends when this thread waits for it, or has asked about it."""
+        accelerator, thread, wait = self._accelerator, threading.get_ident(), gate.wait
+
+        def waiting(is_done):
+            if threading.get_ident() == thread and not is_done():
+                accelerator.hangs = False
+            wait(is_done)
+
+        def is_done():
+            busy, accelerator.hangs = accelerator.hangs, False
+            return not busy
+
+        self._monkeypatch.setattr(gate, "wait", waiting)
+        accelerator.hangs = True
+        return is_done
+
+    def capture(self, work):
+        # The dispatch mode sees the listener's ops.
+        with self._accelerator.capture(), _Waits(self._accelerator):
+            work()
+        return self._accelerator.replayed(work)
 
 
 def _has_arrived(tensor):

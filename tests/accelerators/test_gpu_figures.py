@@ -1,6 +1,7 @@
 """The real ``pynvml``, over a stand-in for the driver's C library."""
 
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pynvml
@@ -10,6 +11,8 @@ import torch
 from tests.accelerators.driver import Driver
 from trainmon.listener.system.gpus import GpuMonitor
 from trainmon.reports import metrics
+from trainmon.selftest.checks.machine import nvml
+from trainmon.selftest.outcomes import Failed
 
 
 @pytest.fixture
@@ -133,3 +136,20 @@ def test_the_figures_reach_the_server(server, listen, cuda):
     assert listener.flush(60)
     found = {m["name"]: m["last"] for m in server.get(f"runs/{listener.run_id}/system")["metrics"]}
     assert (found["gpu/1/power"], found["gpu/1/allocated"]) == (250.5, 100)
+
+
+@pytest.mark.parametrize(
+    ("uuid", "capacity", "complaint"),
+    [("cccc", 79, None), ("cccc", 16, "memory_total"), ("dddd", 79, "no figure")],
+)
+def test_the_self_test_notices_figures_of_another_gpu_or_of_none(
+    cuda, monkeypatch, uuid, capacity, complaint
+):
+    cuda[1].uuid, cuda[1].total_memory = uuid, capacity << 30
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda d: cuda[getattr(d, "index", d)])
+    monkeypatch.setattr(torch, "ones", lambda size, **_: torch.empty(size, device="meta"))
+    lab = SimpleNamespace(device=torch.device("cuda:1"), figures={})
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 100)
+    with pytest.raises(Failed, match=complaint) if complaint else nullcontext():
+        nvml(lab)
+    assert lab.figures["allocated"] == 100

@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from tests.accelerators.stand_in import HostRead
-from tests.accelerators.training import Training
 from tests.pytorch.test_tokens import Gpt, padded
 from tests.support.training import EVERY_STEP, mlp, one_step, tensor_history
 from trainmon import StatsUpdateConfiguration
 from trainmon.listener.tensors.measure import fetch
+from trainmon.selftest.training import Training
 
 
 def test_the_stand_in_refuses_every_kind_of_read(accelerator):
@@ -28,28 +28,21 @@ def test_the_stand_in_refuses_every_kind_of_read(accelerator):
 
 @pytest.mark.parametrize("keeps_up", [True, False])
 def test_a_default_listener_reads_nothing_in_the_training_thread(
-    server, listen, accelerator, keeps_up, monkeypatch
+    lab, listen, accelerator, keeps_up, monkeypatch
 ):
     # On a busy machine, the first audits could use up the budget for the second sample.
     monkeypatch.setattr("trainmon.listener.core.budget.OPENING_SECONDS", 600.0)
-    training = Training("cpu")
+    training = Training(lab.device, scaled=True, fused=True)
     accelerator.keeps_up = keeps_up
     with accelerator.no_reads():
         listener = listen(training.model, training.optimizer)
-        for step in range(12):
-            training.step(listener, overflow=step == 3)
-    training.assert_recorded(server, listener, [0, 10])
-    assert server.points(listener.run_id, "trainmon/skipped") == [(3, 1)]
-    assert dict(server.points(listener.run_id, "trainmon/lr"))[11] == pytest.approx(0.01)
-    norms = dict(server.points(listener.run_id, "trainmon/grad_norm"))
-    gradients = [p.grad.flatten() for p in training.model.parameters()]
-    assert 3 not in norms
-    assert norms[11] == pytest.approx(torch.cat(gradients).double().norm().item())
-    assert "non_finite" not in [finding.code for finding in listener.findings]
-    unwatched = Training("cpu")
-    for step in range(12):
-        unwatched.step(overflow=step == 3)
-    assert all(map(torch.equal, training.model.parameters(), unwatched.model.parameters()))
+        training.train(listener)
+    assert listener.flush(60)
+    training.verify(lab, listener.run_id, sampled=[0, 10])
+    assert lab.series(listener.run_id, "trainmon/lr")[11] == pytest.approx(0.001)
+    watched = training.state()
+    (unwatched := Training(lab.device, scaled=True, fused=True)).train()
+    assert watched == unwatched.state()
 
 
 def test_an_unseen_optimizer_is_noticed_without_a_read(server, listen, accelerator):

@@ -30,6 +30,8 @@ _SLOW_PATHS += (
     "transfer",
     "why",
     "accelerators/test_gpu_figures.py",
+    "accelerators/test_selftest.py",
+    "accelerators/test_selftest_checks.py",
     "delivery/test_outages.py",
     "diagnosis/test_loops.py",
     "diagnosis/test_loss_function.py",

@@ -1,7 +1,6 @@
 """``trainmon demo``"""
 
 import subprocess
-import sys
 import webbrowser
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -11,6 +10,7 @@ from typing import Annotated
 import typer
 
 from trainmon.commands.access import CommandError, connect
+from trainmon.launch.server import own_server
 from trainmon.listener.delivery.transport import local_client
 from trainmon.settings import DEFAULT_HOST, DEFAULT_PORT, Settings
 
@@ -63,12 +63,5 @@ def _server(port: int | None) -> Iterator[tuple[str, subprocess.Popen[str] | Non
         port = 0
         with suppress(OSError), listen(DEFAULT_HOST, DEFAULT_PORT):
             port = DEFAULT_PORT
-    command = [sys.executable, "-m", "trainmon", "serve", "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout is not None
-        try:
-            if not (ready := process.stdout.readline()):
-                raise CommandError("the server did not start")
-            yield ready.split()[-1], process
-        finally:
-            process.terminate()
+    with own_server(port) as started:
+        yield started

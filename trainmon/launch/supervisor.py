@@ -51,7 +51,7 @@ def run(command: list[str], plan: Plan) -> NoReturn:
 def check(command: list[str], plan: Plan, *, keep_stdout_free: bool) -> int | None:
     """Returns the script's exit code, or None if it was stopped after its steps."""
     notes, stdout = Notes(plan), sys.stderr if keep_stdout_free else None
-    with _ending_children():
+    with ending_children():
         child = subprocess.Popen(command, env=plan.environment(), stdout=stdout, close_fds=False)
         deadline = None
         while child.poll() is None:
@@ -65,7 +65,7 @@ def check(command: list[str], plan: Plan, *, keep_stdout_free: bool) -> int | No
 
 
 @contextmanager
-def _ending_children() -> Iterator[None]:
+def ending_children() -> Iterator[None]:
     """They are killed, because a handler of SIGTERM may save a checkpoint over a good one."""
     if sys.platform == "linux":
         # A process whose parent has ended now becomes our child, and so can still be found.
