@@ -1,4 +1,4 @@
-"""The slowdown of a GPT-2-sized model on a GPU."""
+"""The slowdown of a GPT-2-sized model on a GPU, eager and compiled."""
 
 from collections.abc import Iterator
 
@@ -6,34 +6,25 @@ import torch
 
 from benchmarks.bench import Bench
 from benchmarks.figures import Figure, amount
-from benchmarks.jobs.twins import BLOCK
-
-# Vocabulary, context, width and layers.
-GPT2, MINIATURE = (50_257, 1024, 768, 12), (64, 8, 64, 1)
+from trainmon.selftest.checks.slowdown import TARGET
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not bench.quick:
+    if not (bench.quick or torch.cuda.is_available()):
         raise SystemExit("The benchmark gpu needs a CUDA device. --quick runs it in miniature.")
-    shape, batch, warm_up = (MINIATURE, 2, 1) if bench.quick else (GPT2, 8, 32)
-    pairs = bench.size(256, 2)
-    with bench.server() as server:
-        folder, sizes = bench.folder("run"), {"batch": batch, "pairs": pairs, "warm_up": warm_up}
-        ours = bench.run("gpu:compare", server, folder, device=device, shape=shape, **sizes)
-        path = f"runs/{folder.name}/tensors"
-        steps = server.get(path, kind="updates", name="places", start=warm_up * BLOCK)["steps"]
-    if not (steps or bench.quick):
-        raise AssertionError("no sample fell in the measured steps: raise --scale")
-    yield Figure(
-        "Slowdown of GPT-2 on a GPU",
-        100 * ours["adds"] / ours["step"],
-        "%",
-        at_most=1,
-        note=(
-            f"± {100 * ours['error'] / ours['step']:.1f}; "
-            f"{ours['elements']:,} parameters on {ours['device']}; "
-            f"a step takes {amount(ours['step'] * 1e3, 'ms')}; "
-            f"{len(steps)} of {pairs * BLOCK:,} sampled"
-        ),
-    )
+    sizes = {"device": "cpu", "warm_up": 1} if bench.quick else {"device": "cuda"}
+    sizes["pairs"] = bench.size(256, 2)
+    for work, compiled in (("Slowdown of GPT-2 on a GPU", False), ("The same, compiled", True)):
+        with bench.server() as server:
+            ours = bench.run("gpu:compare", server, url=server.url, compiled=compiled, **sizes)
+        if not (ours["sampled_steps"] or bench.quick):
+            raise AssertionError("no sample fell in the measured steps: raise --scale")
+        notes = [
+            f"± {ours['standard_error']:.1f}",
+            f"{ours['parameters']:,} parameters on {ours['device']}, in batches of {ours['batch']}",
+            f"a step takes {amount(ours['step_ms'], 'ms')}",
+            f"{ours['sampled_steps']} of {ours['steps']:,} sampled",
+            f"the background threads take {ours['background_cpu_percent']:.1f}% of a core",
+        ]
+        error, note = ours["standard_error"], "; ".join(notes)
+        yield Figure(work, ours["percent"], "%", at_most=TARGET, error=error, note=note)

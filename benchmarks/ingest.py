@@ -7,7 +7,7 @@ from benchmarks.clock import seconds
 from benchmarks.data import load_series, opening, series_reports
 from benchmarks.figures import Figure
 from benchmarks.jobs.scalars import size_on_disk
-from benchmarks.peers import PEERS
+from benchmarks.peers import WITH_SCALARS
 from benchmarks.tools.base import SERIES
 from tests.support.postgres import running_postgres
 from trainmon.reports.batch import Batch
@@ -36,7 +36,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
 
 def _logged(bench: Bench, empty: int) -> Iterator[Figure]:
     rates, sizes, peer_points = {}, {}, bench.size(15_000, 100)
-    for name, tool in bench.among(PEERS).items():
+    for name, tool in bench.among(WITH_SCALARS).items():
         folder = bench.folder(tool)
         result = bench.run("scalars:series", tool, folder, points=peer_points)
         rates[name] = peer_points / result["seconds"]

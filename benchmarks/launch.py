@@ -51,7 +51,8 @@ def measure(batch: int, rounds: int, folder: str) -> None:
     plain = Twin(*mlp(batch))
     plain.train(2)
     twins = {PLAIN: plain, LISTENER: plain.sibling()}
-    twins[LISTENER].run = listened = Listened(twins[LISTENER])
+    listened = Listened(twins[LISTENER])
+    twins[LISTENER].on_step = listened.step
     calls = {
         way: min(count_calls(lambda way=way: twins[way].train(1)) for _ in range(40))
         for way in twins

@@ -14,6 +14,7 @@ PEERS = {
     "mlflow": "MLflow",
     "aim": "Aim",
     "trackio": "Trackio",
+    "traceml-ai": "TraceML",
 }
 """Names on PyPI, and names in the results."""
 VERSIONS = {
@@ -22,7 +23,10 @@ VERSIONS = {
     "mlflow": "3.18.2",
     "aim": "3.29.1",
     "trackio": "0.47.0",
+    "traceml-ai": "0.5.0",
 }
+WITH_SCALARS = ("tensorboard", "wandb", "mlflow", "aim", "trackio")
+WITH_PHASES = ("traceml-ai",)
 WITH_HISTOGRAMS = ("tensorboard", "wandb", "aim", "trackio")
 WITH_SERVER = ("tensorboard", "mlflow", "aim", "trackio")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.bench import Bench
 from benchmarks.figures import Figure
 from benchmarks.jobs.scalars import WARM_UP, rows
-from benchmarks.peers import PEERS
+from benchmarks.peers import WITH_SCALARS
 
 PAUSE = 0.002
 LONG = 100
@@ -19,7 +19,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
         loop_alone = bench.run("scalars:ten", "null", steps=steps, pause=pause)
         peers = {
             name: bench.run("scalars:ten", tool, steps=steps, pause=pause)
-            for name, tool in bench.among(PEERS).items()
+            for name, tool in bench.among(WITH_SCALARS).items()
         }
         with bench.server() as server:
             folder = bench.folder("run")

@@ -8,7 +8,7 @@ from benchmarks.bench import Bench
 from benchmarks.comparison import Comparison, Estimate, pooled
 from benchmarks.figures import Figure, amount
 from benchmarks.jobs.twins import BLOCK
-from benchmarks.peers import WITH_HISTOGRAMS
+from benchmarks.peers import WITH_HISTOGRAMS, WITH_PHASES
 from benchmarks.server import Server
 
 
@@ -44,10 +44,10 @@ def slowdown(bench: Bench, work: str, at_most: float, plan: Plan, peer_pairs: in
         samples = sum(len(server.get(f"runs/{f.name}/tensors", **query)["steps"]) for f in folders)
     if not (samples or bench.quick):
         raise AssertionError("no sample fell in the measured steps: raise --scale")
-    # A peer looks only at weights and gradients, so its cost does not depend on the batch. With a
-    # batch of one, the cost rises above the noise in a fraction of the time.
+    # These peers look only at weights and gradients, so their cost does not depend on the batch.
+    # With a batch of one, the cost rises above the noise in a fraction of the time.
     peers = {
-        name: compare(bench, tool, model=plan.model, batch=1, pairs=peer_pairs)
+        name: compare(bench, tool, model=plan.model, batch=1, pairs=peer_pairs).adds().seconds
         for name, tool in bench.among(WITH_HISTOGRAMS).items()
     }
     percent = ours.percent
@@ -59,15 +59,20 @@ def slowdown(bench: Bench, work: str, at_most: float, plan: Plan, peer_pairs: in
         f"and {percent(ours.background):.1f}% in the others",
     ]
     if plan.quick_pairs:
-        seconds, error = ours.adds()
-        notes.append(f"from the full batch alone {percent(seconds):.1f}% ± {percent(error):.1f}")
+        notes.append(_full_batch(ours))
+    # These work in every step, where the cost can depend on the batch. So they get trainmon's plan.
+    for name, tool in bench.among(WITH_PHASES).items():
+        folders = [bench.folder("run") for _ in range(plan.processes)]
+        theirs, (peers[name], error) = _follow(bench, tool, folders, plan)
+        alone = f", and {_full_batch(theirs)}" if plan.quick_pairs else ""
+        notes.append(f"{name} ± {percent(error):.1f}{alone}")
     return Figure(
         work,
         percent(adds.seconds),
         "%",
         at_most=at_most,
         error=percent(adds.error),
-        peers={name: percent(peer.adds().seconds) for name, peer in peers.items()},
+        peers={name: percent(seconds) for name, seconds in peers.items()},
         note="; ".join(notes),
     )
 
@@ -80,6 +85,11 @@ def proof(bench: Bench, work: str, tolerance: float, plan: Plan) -> Figure:
     expected = found.percent(plan.planted)
     note = f"± {error:.1f}; measured {measured:.1f}% where there is {expected:.1f}%"
     return Figure(work, measured - expected, "%", at_least=-tolerance, at_most=tolerance, note=note)
+
+
+def _full_batch(found: Comparison) -> str:
+    percent, error = map(found.percent, found.adds())
+    return f"from the full batch alone {percent:.1f}% ± {error:.1f}"
 
 
 def _follow(

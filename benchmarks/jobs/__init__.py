@@ -11,4 +11,4 @@ from benchmarks.tools.base import BaseRun, Watch
 
 
 def open_run(tool: str, folder: Path, watch: Watch | None = None) -> BaseRun:
-    return import_module(f"benchmarks.tools.{tool}").Run(folder, watch)
+    return import_module(f"benchmarks.tools.{tool.replace('-', '_')}").Run(folder, watch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -57,6 +58,16 @@ class BaseRun(ABC):
 
     def spend_allowance(self) -> None:  # noqa: B027
         """Ends any opening period in which the tool allows itself to cost more."""
+
+    around_step = nullcontext
+    """Gives the context in which a whole training iteration of the watched model runs."""
+
+    def absent(self) -> AbstractContextManager[object]:
+        """Surrounds the unwatched twin's turn. A tool that patches torch undoes that meanwhile."""
+        return nullcontext()
+
+    def verify(self) -> None:  # noqa: B027
+        """After ``close``, raises if the tool has not stored what it should have."""
 
     def own_seconds(self) -> float:
         """The tool's own count of its time in the training thread, if it keeps one."""

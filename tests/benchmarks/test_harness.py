@@ -8,14 +8,18 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import bars, peers
 from benchmarks.__main__ import NAMES
 from benchmarks.bench import CHECKOUT, Bench
 from benchmarks.comparison import Comparison, pooled
 from benchmarks.figures import Figure
 from benchmarks.jobs.models import mlp
-from benchmarks.jobs.twins import StoppableClock, Twin, wall_time
+from benchmarks.jobs.twins import StoppableClock, Twin
 from benchmarks.results import publish
 from benchmarks.server import Server
+from tests.support.processes import TORCH
+from tests.support.scripts import run_script
+from trainmon.selftest.twins import wall_time
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -43,6 +47,63 @@ def test_the_twin_job_still_drives_the_listener(server, tmp_path):
     assert result["elements"] == 785 * 512 + 513 * 512 + 513 * 10
     # One block to warm up and two that count; none of the unwatched twin's.
     assert [step for step, _ in server.points(folder.name, "loss")] == list(range(30))
+
+
+def test_the_gpu_job_still_drives_the_self_tests_measurement(server, tmp_path):
+    shared = Server(server.url, server.dir, server.api, server.process)
+    sizes = {"device": "cpu", "compiled": False, "pairs": 2, "warm_up": 1}
+    result = Bench(tmp_path).run("gpu:compare", shared, url=server.url, **sizes)
+    assert result["device"] == "cpu"
+    assert result["steps"] >= 4
+
+
+def test_a_tool_that_patches_torch_is_absent_while_the_unwatched_twin_trains(data_dir):
+    script = """
+        from contextlib import contextmanager
+        from torch.optim.optimizer import register_optimizer_step_post_hook as everywhere
+        from benchmarks.jobs import twins
+        from benchmarks.tools import null
+
+        class Run(null.Run):
+            def open(self, folder):
+                self.hook = everywhere(lambda *_: print("update", end=" "))
+
+            @contextmanager
+            def around_step(self):
+                print("(", end=" ")
+                yield
+                print(")", end=" ")
+
+            @contextmanager
+            def absent(self):
+                self.hook.remove()
+                yield
+                self.open(None)
+
+            def verify(self):
+                print("verified")
+
+        twins.open_run = lambda tool, folder, watch: Run(folder, watch)
+        twins.compare("", None, "mlp", batch=1, pairs=2)
+    """
+    done = run_script(data_dir, script, cwd=CHECKOUT, preloaded=TORCH)
+    assert done.stdout == "( update ) " * 30 + "verified\n", done.stderr
+
+
+def test_a_peers_job_loads_nothing_of_trainmon():
+    code = "import sys, benchmarks.jobs.twins; assert 'trainmon' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, check=True)
+
+
+def test_every_peer_is_pinned_has_a_tool_and_fits_in_the_chart():
+    assert peers.PEERS.keys() == peers.VERSIONS.keys() == {*peers.WITH_SCALARS, *peers.WITH_PHASES}
+    for name in peers.PEERS:
+        assert (CHECKOUT / "benchmarks" / "tools" / f"{name.replace('-', '_')}.py").exists()
+    slowed = dict.fromkeys((*peers.WITH_HISTOGRAMS, *peers.WITH_PHASES), 2.0)
+    chart = ElementTree.fromstring(bars.draw([Figure("Slowdown", 1, "%", peers=slowed)]))
+    boxes = chart.findall(".//{*}g/{*}rect")
+    assert len(boxes) == 1 + len(slowed)
+    assert max(int(box.get("y")) + int(box.get("height")) for box in boxes) <= bars.HEIGHT
 
 
 def test_the_quick_run_stands_in_only_for_blocks_without_a_sample():
