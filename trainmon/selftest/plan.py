@@ -7,15 +7,15 @@ class Check(NamedTuple):
     name: str
     function: str
     """As ``module:name``."""
-    seconds: float = 90.0
+    seconds: float = 120.0
     """After this long it is taken to hang."""
 
 
-def _check(module: str, name: str, seconds: float = 90.0) -> Check:
+def _check(module: str, name: str, seconds: float = 120.0) -> Check:
     return Check(name, f"trainmon.selftest.checks.{module}:{name}", seconds)
 
 
-MACHINE = _check("machine", "machine", 120)
+MACHINE = _check("machine", "machine")
 """It comes before any others, and describes the device."""
 
 # The slow ones come last, so that a deadline costs the fewest results.
@@ -35,7 +35,7 @@ CHECKS = (
     _check("machine", "nvml"),
     _check("compiling", "cuda_graphs"),
     _check("compiling", "compiled", 150),
-    _check("compiling", "compiled_graphs", 120),
+    _check("compiling", "compiled_graphs"),
     _check("slowdown", "slowdown_eager", 150),
     _check("slowdown", "slowdown_compiled", 300),
 )

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainmon.launch.server import own_server
+from trainmon.listener.core import overseer
 from trainmon.listener.delivery.journal.stream import replace_file
 from trainmon.selftest.backends import choose_backend
 from trainmon.selftest.lab import Lab
@@ -43,6 +44,7 @@ def _failure(name: str, error: Exception) -> Result:
 
 def main(device: str) -> None:
     faulthandler.enable()
+    overseer.current.quiet = True  # The runs' addresses and verdicts would bury the warnings.
     with own_server(0) as (url, _):
         for request in sys.stdin:
             name, function, deadline, answer = json.loads(request)
