@@ -37,8 +37,10 @@ from trainmon.app.api import (
     why,
     workers,
 )
+from trainmon.app.curves.tallies import Tallies
 from trainmon.app.http.admission import Admission
 from trainmon.app.http.bodies import document_bodies
+from trainmon.app.http.intake import Intake
 from trainmon.app.http.pacing import Pacer
 from trainmon.app.http.responses import PROBLEMS, handle_errors
 from trainmon.app.pages import assets, routes
@@ -93,6 +95,7 @@ def create_app(store: Store, policy: Policy, server_id: str) -> FastAPI:
         redirect_slashes=False,
     )
     app.state.store, app.state.pacer, app.state.id = store, Pacer(store.upkeep), server_id
+    app.state.intake, app.state.tallies = Intake(), Tallies()
     app.state.credentials = Credentials(store.tokens, policy)
     for resource in _RESOURCES:
         app.include_router(resource.router, prefix="/api/v1", responses=PROBLEMS)

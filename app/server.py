@@ -1,11 +1,13 @@
 """Runs the app on uvicorn: in this process, in several, or in a thread for a while."""
 
+import gc
 import logging
 import multiprocessing
 import os
 import secrets
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -31,6 +33,9 @@ from trainmon.storage.store import Store
 
 logger = logging.getLogger("trainmon.server")
 
+_OPEN_FILES = 65_536
+_OBJECTS_A_COLLECTION = 50_000
+
 
 def listen(host: str, port: int) -> socket.socket:
     """Opens a listening socket. Port 0 picks a free port. Raises ``OSError``."""
@@ -39,6 +44,18 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, each response waits 40 ms for a TCP acknowledgement.
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
+
+
+def allow_many_connections() -> None:
+    """Each rank keeps a connection, and the usual soft limit on open files is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def serve(
@@ -56,6 +73,7 @@ def serve(
     The periodic jobs and the journal ingest run only in this process, even with several workers.
     """
     _log_plainly()
+    allow_many_connections()
     address = Address(url=_url_of(sock), id=secrets.token_hex(8), public_url=policy.public_url)
     port = sock.getsockname()[1]
     names = [f"http://{host}:{port}" for host in ("localhost", socket.gethostname())]
@@ -149,6 +167,10 @@ def _monitored_app(store: Store, policy: Policy, server_id: str) -> FastAPI:
 
     app = create_app(store, policy, server_id)
     monitor(app)
+    # Parsed batches are many small objects with no cycles. By default the collector would take a
+    # sixth of a busy server's time, going through them and through all that was imported.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
     return app
 
 

@@ -4,6 +4,7 @@ Records are stored as byte planes: all first bytes, then all second bytes, and s
 similar bytes next to each other, which zstd compresses well.
 """
 
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +21,7 @@ POINT = np.dtype([("step", "<i8"), ("time", "<i8"), ("value", "<f8"), ("attempt"
 
 _RAW, _PLANES = b"\0", b"\1"
 # Fewer points are stored raw: compression saves little, and they are soon folded anyway.
-_FEW_POINTS = 16
+_FEW_POINTS = 24
 # From this length on, each plane is its own zstd block, with its own entropy table.
 _LONG_PLANE = 1024
 _OWN_TABLE = 128
@@ -31,12 +32,26 @@ def join(pieces: list[Records], dtype: np.dtype[Any]) -> Records:
     return np.frombuffer(bytearray().join(np.ascontiguousarray(p).data for p in pieces), dtype)
 
 
+class _Contexts(threading.local):
+    """Making a context takes longer than compressing a small block, so each thread keeps one."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(1)
+
+
+_contexts = _Contexts()
+
+
+def compress(data: bytes) -> bytes:
+    return _contexts.compressor.compress(data)
+
+
 def pack(records: Records) -> bytes:
     """Compresses a one-dimensional array of any fixed-size dtype."""
     flat = np.ascontiguousarray(records).view(np.uint8)
     planes = np.ascontiguousarray(flat.reshape(-1, records.itemsize).T)
     if len(records) < _LONG_PLANE:
-        return zstandard.compress(planes.tobytes(), 1)
+        return compress(planes.tobytes())
     stream = zstandard.ZstdCompressor(1).compressobj(planes.size)
     parts = [
         stream.compress(plane.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
@@ -104,6 +119,14 @@ def decode_points(blob: bytes) -> Records:
     for field in ("step", "time"):
         points[field] = np.cumsum(points[field])
     return points
+
+
+def decode_pieces(blobs: Iterable[bytes]) -> Records:
+    """Decodes blobs into one array. A raw one costs only a copy, which matters among tails."""
+    parts = (
+        blob[1:] if blob[:1] == _RAW else decode_points(blob).view(np.uint8).data for blob in blobs
+    )
+    return np.frombuffer(bytearray().join(parts), POINT)
 
 
 def microseconds(seconds: float | list[float]) -> NDArray[np.int64]:

@@ -1,6 +1,7 @@
 """Stores and reads a run's findings."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain, groupby
 
 from sqlalchemy import Connection, select, update
 
@@ -27,7 +28,7 @@ from trainmon.storage.attempts.rows import (
 )
 from trainmon.storage.attempts.timeline import Timeline
 from trainmon.storage.database import Database
-from trainmon.storage.documents import add_document, load_documents
+from trainmon.storage.documents import add_document, load_diagnoses, load_documents
 from trainmon.storage.errors import NotFoundError
 from trainmon.storage.lookup import run_key
 from trainmon.storage.schema import runs
@@ -96,27 +97,21 @@ def combine(reports: Sequence[_Judgement]) -> Diagnosis:
     checked, unchecked = _checks(reports)
     # Replicas have the same problems. Report each once, for the first worker that has it.
     firsts: dict[tuple[str, str | None], int] = {}
-    found = [
-        StoredFinding(**dict(finding), worker=report.worker, attempt=report.attempt)
-        for report in reports
-        for finding in report.findings
-    ]
+    found = [(report, finding) for report in reports for finding in report.findings]
     # A NaN is the exception. It spreads to all ranks, but only the rank where it began knows the op
     # and the line.
-    sources = {one.rank for one in found if one.code == "non_finite"}
-    origins = [
-        one
-        for one in found
-        if one.code == "non_finite" and (one.rank is not None or one.worker in sources)
-    ]
-    others = [
-        one
-        for one in found
-        if firsts.setdefault((one.id, one.layer), one.worker) == one.worker and one not in origins
-    ]
-    own = [report for report in reports if isinstance(report, DiagnosisReport)]
+    sources = {one.rank for _, one in found if one.code == "non_finite"}
+    origins: list[StoredFinding] = []
+    others: list[StoredFinding] = []
+    for report, one in found:
+        is_first = firsts.setdefault((one.id, one.layer), report.worker) == report.worker
+        is_origin = one.code == "non_finite" and (one.rank is not None or report.worker in sources)
+        if is_origin or is_first:
+            stored = StoredFinding(**dict(one), worker=report.worker, attempt=report.attempt)
+            (origins if is_origin else others).append(stored)
+    own = [report for report in reports if type(report) is DiagnosisReport]
     return Diagnosis(
-        health=_health(reports),
+        health=_health(reports, (checked, unchecked)),
         findings=origins + others,
         checked=checked,
         unchecked=unchecked,
@@ -128,18 +123,24 @@ def combine(reports: Sequence[_Judgement]) -> Diagnosis:
 
 def _checks(reports: Sequence[_Judgement]) -> tuple[list[str], dict[str, str]]:
     """The codes that any report has checked, and the others with their reasons."""
-    checked = dict.fromkeys(code for report in reports for code in report.checked)
-    reasons = (item for report in reversed(reports) for item in report.unchecked.items())
-    return list(checked), {code: reason for code, reason in reasons if code not in checked}
+    # Replicas mostly agree, and a comparison is quicker than a merge.
+    lists = (own for own, _ in groupby(report.checked for report in reports))
+    checked = dict.fromkeys(chain.from_iterable(lists))
+    reasons: dict[str, str] = {}
+    for own, _ in groupby(report.unchecked for report in reversed(reports)):
+        reasons |= own
+    return list(checked), {code: reason for code, reason in reasons.items() if code not in checked}
 
 
-def _health(reports: Sequence[_Judgement]) -> Health:
+def _health(
+    reports: Sequence[_Judgement], checks: tuple[list[str], dict[str, str]] | None = None
+) -> Health:
     severities = {finding.severity for report in reports for finding in report.findings}
     if "error" in severities:
         return "error"
     if "warning" in severities:
         return "warning"
-    return "healthy" if can_judge(*_checks(reports)) else "unchecked"
+    return "healthy" if can_judge(*(checks or _checks(reports))) else "unchecked"
 
 
 class DiagnosisStore:
@@ -152,12 +153,19 @@ class DiagnosisStore:
         with self._database.read() as connection:
             key = run_key(connection, run)
             attempts = load_attempts(connection, key)
-            stored = load_documents(connection, key, DiagnosisReport)
+            stored = load_diagnoses(connection, key)
             across = _workers_report(connection, attempts)
-        wanted = {(attempt.worker, attempt.id) for attempt in current(attempts)}
-        reports: list[_Judgement] = [one for one in stored if (one.worker, one.attempt) in wanted]
-        for own in by_worker(attempts).values():
-            reports += _earlier_findings(own, stored) if len(own) > 1 else []
+        resumed = {worker: own for worker, own in by_worker(attempts).items() if len(own) > 1}
+        ended = {(each.worker, each.id) for own in resumed.values() for each in own}
+        ended -= {(each.worker, each.id) for each in current(chain(*resumed.values()))}
+        reports: list[_Judgement] = [
+            one for one in stored if not ended or (one.worker, one.attempt) not in ended
+        ]
+        of_resumed: dict[int, list[DiagnosisReport]] = {worker: [] for worker in resumed}
+        for one in stored if resumed else ():
+            of_resumed.get(one.worker, []).append(one)
+        for worker, own in resumed.items():
+            reports += _earlier_findings(own, of_resumed[worker])
         reports.sort(key=lambda report: report.worker)
         if across:
             # An error across workers names the rank at fault, so it goes first. A straggler goes
@@ -167,6 +175,13 @@ class DiagnosisStore:
         if diagnosis.health == "healthy" and status_of(attempts) in CRASHED:
             diagnosis.health = "unchecked"
         return diagnosis
+
+    def self_diagnosed(self, run: str) -> set[int]:
+        """The workers whose latest diagnosis is their own, and not the server's."""
+        with self._database.read() as connection:
+            stored = load_diagnoses(connection, run_key(connection, run))
+        latest = {report.worker: report for report in sorted(stored, key=lambda each: each.time)}
+        return {worker for worker, report in latest.items() if report.replay is None}
 
     def replace(
         self, report: DiagnosisReport, unless: Callable[[DiagnosisReport], bool] = lambda _: False
@@ -228,6 +243,7 @@ class DiagnosisStore:
 
 
 def _workers_report(connection: Connection, attempts: list[AttemptRow]) -> WorkersReport | None:
+    if not (reports := load_documents(connection, attempts[0].run, WorkersReport)):
+        return None
     first = taking_part(attempts)[0]
-    reports = load_documents(connection, first.run, WorkersReport)
     return next((r for r in reports if (r.worker, r.attempt) == (first.worker, first.id)), None)

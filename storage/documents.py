@@ -2,16 +2,19 @@
 
 import builtins
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import zstandard
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, select
 
 from trainmon.reports.base import Document, Report
 from trainmon.reports.findings import DiagnosisReport
 from trainmon.reports.formats import parse_known
 from trainmon.reports.provenance import ProvenanceReport
 from trainmon.storage import contents
+from trainmon.storage.bulk import insert_rows
+from trainmon.storage.codec import compress
 from trainmon.storage.database import Database
 from trainmon.storage.errors import NotFoundError
 from trainmon.storage.lookup import run_key
@@ -20,29 +23,21 @@ from trainmon.storage.views import DocumentInfo, DocumentName
 
 R = TypeVar("R", bound=Report)
 _c = documents.c
+_COLUMNS = ("run", "worker", "type", "attempt", "name", "name_hash", "step", "time", "body")
+_REPLACED = delete(documents).where(
+    *(_c[name] == bindparam(name) for name in ("run", "type", "worker", "name_hash", "attempt"))
+)
 _INFO = select(_c.key.label("id"), _c.type, _c.name, _c.worker, _c.attempt, _c.step, _c.time)
 
 
 def add_document(connection: Connection, run: int, report: Document | DiagnosisReport) -> None:
     name, step = name_and_step(report)
+    row = run, report.worker, report.type, report.attempt, name, name_hash(name), step, report.time
     if not isinstance(report, Document) or report.replaces:
-        same = _matching(run, type(report), report.worker, name) & (_c.attempt == report.attempt)
-        connection.execute(delete(documents).where(same))
+        connection.execute(_REPLACED, dict(zip(_COLUMNS, row, strict=False)))
     shares = isinstance(report, ProvenanceReport)
-    connection.execute(
-        insert(documents),
-        {
-            "run": run,
-            "worker": report.worker,
-            "type": report.type,
-            "attempt": report.attempt,
-            "name": name,
-            "name_hash": name_hash(name),
-            "step": step,
-            "time": report.time,
-            "body": contents.pack(connection, run, report) if shares else encode_document(report),
-        },
-    )
+    body = contents.pack(connection, run, report) if shares else encode_document(report)
+    insert_rows(connection, documents, _COLUMNS, [(*row, body)])
 
 
 def load_documents(
@@ -51,6 +46,18 @@ def load_documents(
     """One or all workers' documents of a small kind, oldest first."""
     found = select(_c.body).where(_matching(run, kind, worker, None)).order_by(_c.key)
     return [decode_document(connection, kind, body) for body in connection.scalars(found).all()]
+
+
+def load_diagnoses(connection: Connection, run: int) -> list[DiagnosisReport]:
+    """Those of all workers, oldest first. Other callers get the same objects, so change none."""
+    found = select(_c.body).where(_matching(run, DiagnosisReport, None, None)).order_by(_c.key)
+    return [_diagnosis(body) for body in connection.scalars(found).all()]
+
+
+# An open page asks for every worker's diagnosis again and again, and few of them have changed.
+@lru_cache(maxsize=2048)
+def _diagnosis(body: bytes) -> DiagnosisReport:
+    return parse_known(DiagnosisReport, zstandard.decompress(body))
 
 
 def load_document(connection: Connection, kind: type[R], key: int) -> R:
@@ -158,7 +165,7 @@ def name_and_step(report: Document | DiagnosisReport) -> tuple[str, int]:
 
 
 def encode_document(report: Report) -> bytes:
-    return zstandard.compress(report.model_dump_json().encode(), 1)
+    return compress(report.model_dump_json().encode())
 
 
 def decode_document(connection: Connection, kind: type[R], body: bytes) -> R:

@@ -1,5 +1,6 @@
 """The tables. A change here needs a migration in ``alembic/versions``."""
 
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
@@ -21,6 +22,7 @@ from sqlalchemy.types import TypeEngine
 metadata = MetaData()
 
 
+@lru_cache(maxsize=1024)
 def name_hash(name: str) -> int:
     """Indexes hold this in place of a name, because Postgres cannot index our longest names."""
     return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)

@@ -1,6 +1,6 @@
 """The only interface to the database."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 
 from trainmon.reports.base import Document, Report
@@ -11,11 +11,14 @@ from trainmon.storage.database import Database
 from trainmon.storage.deletion import Purger
 from trainmon.storage.diagnoses import DiagnosisStore
 from trainmon.storage.documents import DocumentStore
+from trainmon.storage.errors import UnavailableError
 from trainmon.storage.history import read_history
 from trainmon.storage.ingest import ingest
 from trainmon.storage.presence import PresenceStore
+from trainmon.storage.recent import RecentCache, RecentStore
 from trainmon.storage.runs.runs import RunStore
 from trainmon.storage.scope import confine
+from trainmon.storage.series.across import AcrossStore
 from trainmon.storage.series.reader import SeriesStore
 from trainmon.storage.shown import ShownStore
 from trainmon.storage.team.notes import NoteStore
@@ -39,6 +42,7 @@ class Store:
 
         Raises ``IncompatibleError`` for one that this program cannot use.
         """
+        self._recent = RecentCache()
         self._attach(Database(url))
 
     def within(self, projects: Collection[str]) -> "Store":
@@ -55,6 +59,8 @@ class Store:
         self._database = database
         self.runs = RunStore(self._database)
         self.series = SeriesStore(self._database)
+        self.across = AcrossStore(self._database)
+        self.recent = RecentStore(self._database, self._recent)
         self.tensors = TensorStore(self._database)
         self.documents = DocumentStore(self._database)
         self.shown = ShownStore(self._database)
@@ -75,7 +81,21 @@ class Store:
         A new run goes into ``project``, unless its start report names another. It belongs to
         ``sender``, or else to the user in its start report.
         """
-        return ingest(self._database, batch, project, sender)
+        return ingest(self._database, self._recent, [batch], project, sender)[0]
+
+    def ingest_together(
+        self, batches: Sequence[Batch], sender: str | None = None
+    ) -> Sequence[Receipt | Exception]:
+        """Does what ``ingest`` does for each batch in turn, but in one transaction if it can.
+
+        A batch that fails has its error in the place of its receipt, and does not affect the rest.
+        """
+        try:
+            return ingest(self._database, self._recent, batches, "default", sender)
+        except Exception as error:
+            if len(batches) == 1 or isinstance(error, UnavailableError):
+                return [error] * len(batches)
+        return [self.ingest_together([batch], sender)[0] for batch in batches]
 
     def history(
         self,

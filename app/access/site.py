@@ -63,10 +63,12 @@ class SameSite:
     def _is_our_name(self, host: str) -> bool:
         # Any port will do, since an SSH tunnel has its own.
         name = re.sub(r":\d*$", "", host).strip("[]").lower().removesuffix(".")
+        if name in ("localhost", "127.0.0.1"):
+            return True
         with suppress(ValueError):
             if ip_address(name).is_loopback:
                 return True
-        return name == "localhost" or bool(self._public and name == self._public.raw_host.decode())
+        return bool(self._public and name == self._public.raw_host.decode())
 
     def _is_cross_site(self, headers: Headers) -> bool:
         # Browsers send this only to HTTPS and to loopback.

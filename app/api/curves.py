@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from trainmon.app.curves.build import read_curves
+from trainmon.app.curves.across import read_curves
+from trainmon.app.curves.build import owners_of
 from trainmon.app.curves.table import write_table
 from trainmon.app.curves.views import CurveQuery, Curves, TableQuery
 from trainmon.app.http.dependencies import StoreDep
@@ -15,9 +16,11 @@ router = APIRouter(tags=["dashboard"])
 
 
 @router.get("/curves", response_model=Curves)
-def curves(store: StoreDep, query: Annotated[CurveQuery, Query()]) -> Response:
+def curves(request: Request, store: StoreDep, query: Annotated[CurveQuery, Query()]) -> Response:
     """Returns series for a chart. Smoothing, x values and trends use all stored points."""
-    return respond(Curves.model_construct(curves=read_curves(store, query)))
+    return respond(
+        Curves.model_construct(curves=read_curves(store, request.app.state.tallies, query))
+    )
 
 
 @router.get(
@@ -26,5 +29,6 @@ def curves(store: StoreDep, query: Annotated[CurveQuery, Query()]) -> Response:
 def curves_as_csv(store: StoreDep, query: Annotated[TableQuery, Query()]) -> Response:
     """Returns one row per point. `low` and `high`, if given, limit the range of x. `kind` is
     `point`, `superseded` or, with `combine`, `mean`. `lower` and `upper` are a band's edges."""
+    owners_of(store, query)  # It may refuse, which it cannot once the answer has begun.
     headers = INERT | {"Content-Disposition": "attachment"}
     return StreamingResponse(write_table(store, query), media_type="text/csv", headers=headers)

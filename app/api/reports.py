@@ -1,15 +1,20 @@
 """The routes by which data comes in, and the one for data that this server does not know."""
 
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
 from trainmon.app.http.bodies import RawBody, parse, parse_with, takes
-from trainmon.app.http.dependencies import RunId, StoreDep, UserDep
+from trainmon.app.http.dependencies import RunId, StoreDep, UserDep, store_of
+from trainmon.app.http.intake import Outcome as Stored
+from trainmon.app.http.pacing import Pacer
 from trainmon.app.http.responses import respond
+from trainmon.app.http.users import user_of
 from trainmon.reports.base import Model, Name, Number, Path, Step, Time, Worker
 from trainmon.reports.batch import AnyReport, Batch, Receipt
 from trainmon.reports.lifecycle import EndReport, Outcome
@@ -17,9 +22,13 @@ from trainmon.reports.limits import MAX_STEP, RECORD_BYTES
 from trainmon.reports.parsing import parse_batch
 from trainmon.reports.stats import Scalars, StatsReport
 from trainmon.reports.unknown import UnknownReport
+from trainmon.storage.store import Store
 from trainmon.storage.views import Run, RunChange
 
 router = APIRouter(tags=["ingest"])
+
+# A smaller body is parsed in less time than it takes to hand it to a thread and back.
+_SMALL_BODY = 64 << 10
 
 _Checked = Annotated[
     bool,
@@ -61,21 +70,30 @@ class UnknownPage(Model):
 
 
 @router.post("/reports", response_model=Receipt, openapi_extra=takes(Batch))
-def post_reports(
-    request: Request, store: StoreDep, user: UserDep, body: RawBody, checked: _Checked = False
-) -> Response:
+async def post_reports(request: Request, body: RawBody, checked: _Checked = False) -> Response:
     """Stores a batch of reports: all of it, or none. The body may be compressed with zstd.
 
     Fields and kinds that this server does not know are kept, and `runs/{run_id}/unknown` has them.
     """
-    batch = parse_with(partial(parse_batch, checked=checked), body)
-    receipt = store.ingest(batch, sender=user)
-    receipt.keeps_unknown = receipt.unpacks = True
-    if batch.stream and batch.reports:
-        ended = any(isinstance(report, EndReport) for report in batch.reports)
-        run = batch.reports[-1].run
-        receipt.pause = request.app.state.pacer.pause(batch.stream, run, ended=ended)
-    return respond(receipt)
+    read = partial(parse_with, partial(parse_batch, checked=checked), body)
+    batch = read() if len(body) < _SMALL_BODY else await run_in_threadpool(read)
+    state, user = request.app.state, user_of(request)
+    runs = frozenset(report.run for report in batch.reports)
+    # A batch with no stream must not be stored twice, so it is in no group that might be retried.
+    lane = (runs, str(request.state.token.projects), user) if batch.stream else object()
+    storer = partial(_store, store_of(request), state.pacer, user)
+    return respond(await state.intake.store(lane, batch, len(body), request.state.ticket, storer))
+
+
+def _store(store: Store, pacer: Pacer, user: str | None, batches: list[Batch]) -> Sequence[Stored]:
+    outcomes = store.ingest_together(batches, user)
+    for batch, receipt in zip(batches, outcomes, strict=True):
+        if isinstance(receipt, Receipt):
+            receipt.keeps_unknown = receipt.unpacks = True
+            if batch.stream and batch.reports:
+                ended = any(type(report) is EndReport for report in batch.reports)
+                receipt.pause = pacer.pause(batch.stream, batch.reports[-1].run, ended=ended)
+    return outcomes
 
 
 @router.post("/runs/{run_id}/metrics", response_model=Run, openapi_extra=takes(PostedMetrics))

@@ -4,12 +4,10 @@ from fastapi import APIRouter, Response
 
 from trainmon.app.http.dependencies import RunId, StoreDep
 from trainmon.app.http.responses import respond
-from trainmon.app.jobs.workers import members
 from trainmon.reports.base import Model, Number
 from trainmon.reports.metrics import LOSS
 
 router = APIRouter(tags=["runs"])
-_SYSTEM = ["process_memory", "process_cpu"]
 
 
 class WorkerFigures(Model):
@@ -30,18 +28,17 @@ class WorkerTable(Model):
 
 @router.get("/runs/{run_id}/workers/figures", response_model=WorkerTable)
 def list_worker_figures(run_id: RunId, store: StoreDep) -> Response:
-    latest = store.series.across(run_id, [LOSS]), store.series.across(run_id, _SYSTEM, "system")
     workers = [
-        WorkerFigures(
-            worker=member.worker,
-            status=member.status,
-            last_step=member.last_step,
-            step_time=member.step_time,
-            phases=member.phases,
-            **{
-                name: m.last for found in latest for name, m in found.get(member.worker, {}).items()
-            },
-        )
-        for member in members(store, run_id)
+        {
+            "worker": worker,
+            "status": status,
+            "last_step": last_step,
+            "step_time": recent.step_time,
+            "phases": recent.phases,
+            "loss": recent.last.get(LOSS),
+            "process_memory": recent.last.get("process_memory"),
+            "process_cpu": recent.last.get("process_cpu"),
+        }
+        for worker, status, last_step, recent in store.recent.workers(run_id)
     ]
-    return respond(WorkerTable(workers=workers))
+    return respond(WorkerTable.model_validate({"workers": workers}))

@@ -15,11 +15,11 @@ from trainmon.app.curves.numerics import (
     make_points,
     smoothed_pieces,
 )
-from trainmon.app.curves.sources import TensorSeries, open_axis, open_source
+from trainmon.app.curves.sources import Source, TensorSeries, open_axis, open_source
 from trainmon.app.curves.views import Curve, CurveQuery, Points, Trend
 from trainmon.reports.limits import ANSWER_VALUES, MAX_STEP
 from trainmon.storage.codec import POINT, Records, join, microseconds
-from trainmon.storage.errors import NotFoundError
+from trainmon.storage.errors import LimitError, NotFoundError
 from trainmon.storage.series import downsample
 from trainmon.storage.store import Store
 
@@ -34,11 +34,18 @@ class Line:
     """One series of one worker, with the points that a chart of it shows."""
 
     def __init__(
-        self, store: Store, query: CurveQuery, run: str, worker: int, series: str, most: int
+        self,
+        store: Store,
+        query: CurveQuery,
+        run: str,
+        worker: int,
+        series: str,
+        most: int,
+        source: Source | None = None,
     ) -> None:
         self._store, self._query, self._most = store, query, most
         self.run, self.worker, self.series = run, worker, series
-        self.source = open_source(store, run, worker, series)
+        self.source = source or open_source(store, run, worker, series)
         self.points = self.source.outline(most)
         self.x = self._place(self.points)
         # Keep the coarse points on both sides, so that the line continues past the chart's edges.
@@ -105,7 +112,7 @@ class Line:
             x=self.x.tolist(),
             values=values.tolist(),
             trend=self.trend(),
-            breaks=_breaks([self], steps),
+            breaks=breaks_of([self], steps),
         )
         if self._query.smoothing:
             curve.smoothed = self.values_at(steps, self._query.smoothing).tolist()
@@ -139,10 +146,18 @@ def _left_out(rows: Floats, present: NDArray[np.bool_]) -> list[float | None] | 
     return [value if count else None for value, count in zip(first, left.sum(axis=0), strict=True)]
 
 
-def _breaks(lines: list[Line], steps: Steps) -> list[int]:
+def breaks_of(lines: list[Line], steps: Steps) -> list[int]:
     """The indexes among ``steps`` at which one of the lines goes on after a restart."""
     found = np.unique(np.searchsorted(steps, np.concatenate([line.restarts() for line in lines])))
     return [int(index) for index in found if 0 < index < len(steps)]
+
+
+def trend_of(query: CurveQuery, steps: Steps, x: Floats, values: Floats) -> Trend | None:
+    """Of a combined curve."""
+    if query.trend_low is None or query.trend_high is None:
+        return None
+    chosen = (x >= query.trend_low) & (x <= query.trend_high)
+    return fit_trend([make_points(steps[chosen], values[chosen])])
 
 
 def combine(lines: list[Line], query: CurveQuery, steps: Steps | None = None) -> Curve:
@@ -172,10 +187,6 @@ def combine(lines: list[Line], query: CurveQuery, steps: Steps | None = None) ->
     along = [Sampler([points], hold=False)(steps) for points in places]
     x = np.asarray(np.mean(along, axis=0, where=nearest == steps))
     values = mean(raw)
-    trend = None
-    if query.trend_low is not None and query.trend_high is not None:
-        chosen = (x >= query.trend_low) & (x <= query.trend_high)
-        trend = fit_trend([make_points(steps[chosen], values[chosen])])
     return Curve.model_construct(
         run=None,
         worker=None,
@@ -187,29 +198,36 @@ def combine(lines: list[Line], query: CurveQuery, steps: Steps | None = None) ->
         lower=np.fmin.reduce(np.where(_counted(shown, present), shown, np.nan)).tolist(),
         upper=np.fmax.reduce(np.where(_counted(shown, present), shown, np.nan)).tolist(),
         left_out=_left_out(raw, present),
-        trend=trend,
-        breaks=_breaks(lines, steps),
+        trend=trend_of(query, steps, x, values),
+        breaks=breaks_of(lines, steps),
     )
 
 
 def read_lines(store: Store, query: CurveQuery, series: str) -> Iterator[Line]:
     """The line of each worker that has points of ``series``."""
-    owners = [(run, w) for run in query.run for w in query.worker or [store.runs.first_worker(run)]]
-    most = max(query.points // len(owners), _FEWEST_POINTS) if query.combine else query.points
+    owners = owners_of(store, query)
+    most = (
+        max(query.points // max(len(owners), 1), _FEWEST_POINTS) if query.combine else query.points
+    )
     for run, worker in owners:
         with suppress(NotFoundError):
             if len((line := Line(store, query, run, worker, series, most)).points):
                 yield line
 
 
-def read_curves(store: Store, query: CurveQuery) -> list[Curve]:
-    curves = []
-    # NaN and infinity are valid data here, so NumPy must not warn about them.
-    with np.errstate(all="ignore"):
-        for series in query.series:
-            lines = list(read_lines(store, query, series))
-            if query.combine and lines:
-                curves.append(combine(lines, query))
-            else:
-                curves.extend(line.curve() for line in lines)
-    return curves
+def owners_of(store: Store, query: CurveQuery) -> list[tuple[str, int]]:
+    """The runs and workers that are asked for. Raises ``LimitError`` if they are too many."""
+    owners = [(run, worker) for run in query.run for worker in _workers(store, query, run)]
+    if query.all_workers:
+        try:
+            query.check_size(len(owners))
+        except ValueError as error:
+            raise LimitError(str(error)) from None
+    return owners
+
+
+def _workers(store: Store, query: CurveQuery, run: str) -> list[int]:
+    if query.all_workers:
+        with suppress(NotFoundError):
+            return [state.worker for state in store.runs.workers(run)]
+    return query.worker or [store.runs.first_worker(run)]

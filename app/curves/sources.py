@@ -13,10 +13,9 @@ from trainmon.reports.statistics import BASIC, COUNTS
 from trainmon.storage.codec import Records
 from trainmon.storage.errors import NotFoundError
 from trainmon.storage.series import downsample
+from trainmon.storage.series.across import OWN_GPU
 from trainmon.storage.store import Store
 from trainmon.storage.views import Scope, SeriesQuery, TensorQuery
-
-_OWN_GPU = "gpu/*/"
 
 
 class Source(Protocol):
@@ -119,8 +118,8 @@ def open_source(store: Store, run: str, worker: int, address: str) -> Source:
     """``address`` is one of ``CurveQuery.series``."""
     origin, _, name = address.partition(":")
     kind, _, statistic = origin.partition(".")
-    if origin == "system" and name.startswith(_OWN_GPU):
-        name = _of_own_gpu(store, run, worker, name.removeprefix(_OWN_GPU))
+    if origin == "system" and name.startswith(OWN_GPU):
+        name = _of_own_gpu(store, run, worker, name.removeprefix(OWN_GPU))
     if not statistic:
         return StoredSeries(store, run, worker, cast(Scope, origin), name)
     query = TensorQuery.model_construct(kind=cast(Kind, kind), name=name, worker=worker)

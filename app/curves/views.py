@@ -27,6 +27,8 @@ class CurveQuery(Model):
         default_factory=list
     )
     """By default, each run's first worker."""
+    all_workers: bool = False
+    """Stands for a ``worker`` for each of the run's."""
     points: Annotated[int, Field(ge=10, le=10_000)] = 1000
     """The most points for the whole curve. As many again may lie between ``low`` and ``high``."""
     x: Annotated[_Address, Field(pattern=r"^(step|time|clock|epoch|metric:[^\x00]+)$")] = "step"
@@ -42,15 +44,26 @@ class CurveQuery(Model):
     superseded: bool = False
     combine: bool = False
     """Give one curve per series: the mean of the finite values, with a band over their range."""
+    outliers: Annotated[int, Field(ge=0, le=64)] = 0
+    """With ``combine`` over the workers of one run: also give the curves of this many that stand
+    out. They have non-finite values, or an extreme mean, peak or last value."""
 
     @model_validator(mode="after")
-    def _check_size(self) -> Self:
-        curves = len(self.run) * max(len(self.worker), 1) * len(self.series)
+    def _check(self) -> Self:
+        if self.all_workers and self.worker:
+            raise ValueError("give either worker or all_workers")
+        self.check_size(len(self.run) * max(len(self.worker), 1))
+        return self
+
+    def check_size(self, workers: int) -> None:
+        """Raises ``ValueError`` if the answer for that many workers of all runs is too large."""
+        curves = workers * len(self.series)
         if curves > limits.QUERY_CURVES:
             raise ValueError(f"runs times workers times series is over {limits.QUERY_CURVES:,}")
-        if (len(self.series) if self.combine else curves) * self.points > limits.ANSWER_VALUES:
+        if self.combine:
+            curves = len(self.series) * (1 + self.outliers)
+        if curves * self.points > limits.ANSWER_VALUES:
             raise ValueError(f"curves times points is over {limits.ANSWER_VALUES:,}")
-        return self
 
 
 class TableQuery(CurveQuery):

@@ -15,7 +15,7 @@ from trainmon.reports import limits
 
 PROBES = ("/api/v1/health", "/api/v1/ready", "/api/v1/alive")
 # With the archives, fewer than AnyIO's 40 threads.
-_READ_TURNS, _WRITE_TURNS = 20, 12
+_READ_TURNS, WRITE_TURNS = 20, 12
 _STREAM, _ARCHIVES = "/api/v1/live", "/api/v1/archives"
 
 
@@ -60,11 +60,16 @@ class Ticket:
             except TimeoutError:
                 raise OverloadedError(f"no turn came in {limits.TURN_SECONDS} s") from None
 
-    def release(self) -> None:
-        self._memory.used -= self._held
+    def end_turn(self) -> None:
+        """For a request that is going to wait without a thread."""
         if self._turns and self._working:
             self._turns.release()
-        self._held, self._working = 0, False
+        self._working = False
+
+    def release(self) -> None:
+        self._memory.used -= self._held
+        self._held = 0
+        self.end_turn()
 
 
 class Admission:
@@ -74,7 +79,7 @@ class Admission:
         self._app = app
         self._memory = _Pool("bytes of bodies", limits.HELD_BYTES)
         self._reads = _Pool("reads", limits.OPEN_READS), asyncio.Semaphore(_READ_TURNS)
-        self._writes = _Pool("writes", limits.OPEN_WRITES), asyncio.Semaphore(_WRITE_TURNS)
+        self._writes = _Pool("writes", limits.OPEN_WRITES), asyncio.Semaphore(WRITE_TURNS)
         self._by_path = {
             _STREAM: (_Pool("event streams", limits.OPEN_STREAMS), None),
             _ARCHIVES: (_Pool("archives", limits.OPEN_ARCHIVES), None),

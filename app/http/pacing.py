@@ -9,11 +9,11 @@ from contextlib import suppress
 from trainmon.storage.errors import UnavailableError
 from trainmon.storage.upkeep import Upkeep
 
-# Pauses, in seconds.
-_WATCHED, _UNWATCHED, _LONGEST = 0.3, 3.0, 5.0
+# Pauses, in seconds. The longest leaves time to store a point within 5 s of its being logged.
+_WATCHED, _UNWATCHED, _LONGEST = 0.3, 3.0, 3.8
 _BATCHES_A_SECOND = 25
 # How long a sender counts after its last batch, and a viewer after its stream has closed.
-_SENDER_SECONDS, _VIEWER_SECONDS = 2 * _LONGEST, 10.0
+_SENDER_SECONDS, _VIEWER_SECONDS = 10.0, 10.0
 _LOOK_SECONDS = 1.0
 _RUN_LIST = ""
 """Stands among the viewed runs for the list of them all. It is no run's id."""

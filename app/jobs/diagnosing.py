@@ -71,8 +71,10 @@ def known_codes(store: Store, run: str) -> set[str]:
 
 def catch_up(store: Store, run: str) -> None:
     """Diagnoses all data of each worker that sends no diagnosis of its own."""
+    own = store.diagnoses.self_diagnosed(run)
     for state in store.runs.workers(run):
-        worker = state.worker
+        if (worker := state.worker) in own:
+            continue
         before = store.documents.latest(run, DiagnosisReport, worker=worker)
         if before and before.replay is None:
             continue

@@ -1,12 +1,15 @@
 """Stores attempts, and derives a run's status, health and last step from them."""
 
+from bisect import insort
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from itertools import groupby
+from itertools import starmap
+from operator import attrgetter
 
 from sqlalchemy import Connection, Text, bindparam, case, insert, select, update
 
 from trainmon.reports.findings import CRASHED
+from trainmon.storage.bulk import update_rows
 from trainmon.storage.schema import attempts, runs
 from trainmon.storage.views import Health, Status
 
@@ -60,7 +63,10 @@ _LOAD = select(*(attempts.c[field.name] for field in fields(AttemptRow))).where(
     attempts.c.run == bindparam("run")
 )
 _LOAD_WORKER = _LOAD.where(attempts.c.worker == bindparam("worker"))
-_SAVE = update(attempts).where(attempts.c.key == bindparam("_key"))
+_LOAD_WORKERS = _LOAD.where(attempts.c.worker.in_(bindparam("workers", expanding=True)))
+_FIXED = ("key", "run", "worker", "id")
+_SAVED = (*(field.name for field in fields(AttemptRow) if field.name not in _FIXED), "key")
+_saved, _order = attrgetter(*_SAVED), attrgetter("order")
 _health = bindparam("_health", type_=Text)
 # A finding across workers may be more severe than any finding of a single worker.
 _workers_are_worse = (runs.c.fleet_health == "error") | (
@@ -79,8 +85,14 @@ _SETTLE = (
 def load_attempts(connection: Connection, run: int, worker: int | None = None) -> list[AttemptRow]:
     """Returns the attempts of one worker or of all, oldest first."""
     query = _LOAD if worker is None else _LOAD_WORKER
-    rows = [AttemptRow(*row) for row in connection.execute(query, {"run": run, "worker": worker})]
-    return sorted(rows, key=lambda attempt: attempt.order)
+    rows = connection.execute(query, {"run": run, "worker": worker}).all()
+    return sorted(starmap(AttemptRow, rows), key=_order)
+
+
+def load_attempts_of(connection: Connection, run: int, workers: Iterable[int]) -> list[AttemptRow]:
+    """Returns the attempts of some workers, oldest first."""
+    rows = connection.execute(_LOAD_WORKERS, {"run": run, "workers": list(workers)}).all()
+    return sorted(starmap(AttemptRow, rows), key=_order)
 
 
 def add_attempt(connection: Connection, attempt: AttemptRow) -> None:
@@ -92,26 +104,31 @@ def add_attempt(connection: Connection, attempt: AttemptRow) -> None:
 
 
 def save_attempt(connection: Connection, attempt: AttemptRow) -> None:
-    fixed = ("key", "run", "worker", "id")
-    values = {name: value for name, value in vars(attempt).items() if name not in fixed}
-    connection.execute(_SAVE, {"_key": attempt.key, **values})
+    update_rows(connection, attempts, _SAVED, [_saved(attempt)])
 
 
 def by_worker(rows: Iterable[AttemptRow]) -> dict[int, list[AttemptRow]]:
     """Each worker's attempts, oldest first."""
-    ordered = sorted(rows, key=lambda attempt: (attempt.worker, attempt.order))
-    return {worker: list(group) for worker, group in groupby(ordered, lambda a: a.worker)}
+    workers: dict[int, list[AttemptRow]] = {}
+    for attempt in sorted(rows, key=attrgetter("worker")):
+        if own := workers.get(attempt.worker):
+            insort(own, attempt, key=_order)
+        else:
+            workers[attempt.worker] = [attempt]
+    return workers
 
 
 def leading(rows: list[AttemptRow]) -> AttemptRow:
     """Given one worker's attempts, returns the latest that did not open beside another."""
+    if len(rows) == 1:
+        return rows[0]
     return max(rows, key=lambda attempt: (not attempt.beside, attempt.order))
 
 
 def current(rows: Iterable[AttemptRow]) -> list[AttemptRow]:
     """Each worker's leading attempt, and those that opened beside it."""
     led = ((own, leading(own)) for own in by_worker(rows).values())
-    return [attempt for own, leader in led for attempt in own if attempt.order >= leader.order]
+    return [attempt for own, leader in led for attempt in own[own.index(leader) :]]
 
 
 def furthest(rows: list[AttemptRow]) -> AttemptRow | None:
@@ -120,8 +137,14 @@ def furthest(rows: list[AttemptRow]) -> AttemptRow | None:
     return leading(stepped) if stepped else None
 
 
+def reached_by(rows: list[AttemptRow]) -> int | None:
+    """Given one worker's attempts, returns its last step."""
+    attempt = rows[0] if len(rows) == 1 else furthest(rows)
+    return attempt.last_step if attempt else None
+
+
 def status_of(rows: list[AttemptRow]) -> Status:
-    return min((attempt.status for attempt in taking_part(rows)), key=_STATUSES.index)
+    return min({attempt.status for attempt in taking_part(rows)}, key=_STATUSES.index)
 
 
 def continued(rows: list[AttemptRow]) -> list[AttemptRow]:
@@ -139,15 +162,18 @@ def continued(rows: list[AttemptRow]) -> list[AttemptRow]:
 
 def _health_of(rows: list[AttemptRow], status: Status) -> Health:
     """Earlier attempts add their problems. Only the current ones say whether enough was checked."""
-    earlier = (each.health for own in by_worker(rows).values() for each in continued(own))
+    resumed = (own for own in by_worker(rows).values() if len(own) > 1)
+    earlier = (each.health for own in resumed for each in continued(own))
     healths = [attempt.health for attempt in current(rows)]
     healths += [health for health in earlier if health not in ("healthy", "unchecked")]
-    health = min(healths, key=_HEALTHS.index)
+    health = min(set(healths), key=_HEALTHS.index)
     return "unchecked" if health == "healthy" and status in CRASHED else health
 
 
 def taking_part(rows: list[AttemptRow]) -> list[AttemptRow]:
     """Each worker's leading attempt, except for workers that a smaller restart has left out."""
+    if all(attempt.status == "running" for attempt in rows):
+        return [leading(own) for own in by_worker(rows).values()]
     workers = [(sum(not a.beside for a in own), leading(own)) for own in by_worker(rows).values()]
     newest_starts, newest = max(workers, key=lambda worker: worker[1].order)
     return [
@@ -160,7 +186,7 @@ def taking_part(rows: list[AttemptRow]) -> list[AttemptRow]:
 def settle_run(connection: Connection, rows: list[AttemptRow], **more: object) -> None:
     """Updates a run's row from all its attempts, and also sets the columns in ``more``."""
     workers = by_worker(rows).values()
-    reached = [attempt.last_step for own in workers if (attempt := furthest(own))]
+    reached = [reached_by(own) for own in workers]
     status = status_of(rows)
     connection.execute(
         _SETTLE,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +68,8 @@ class Rewinds:
         return order[shown], order[~shown]
 
 
-def first_steps_of(starts: str) -> dict[int, int]:
+@lru_cache(maxsize=4096)
+def first_steps_of(starts: str) -> Mapping[int, int]:
     """Parses the column ``series.starts``."""
     return {int(attempt): step for attempt, step in json.loads(starts).items()}
 

@@ -46,6 +46,13 @@ def main_loops(attempt: AttemptRow) -> list[Loop]:
     return [loop for loop in loops if loop.metric == loops[-1].metric]
 
 
+def rollbacks_of(attempt: AttemptRow) -> list[int]:
+    """Returns the steps to which the training loop went back."""
+    if attempt.loops is None or attempt.loops.count("[") <= 2:
+        return []  # The JSON has one loop at most, and is not worth parsing.
+    return [loop.step for loop in main_loops(attempt)[1:]]
+
+
 def set_loops(attempt: AttemptRow, loops: Iterable[Loop]) -> None:
     attempt.loops = json.dumps(sorted({loop.time: loop for loop in loops}.values()))
 
@@ -165,5 +172,5 @@ class Timeline:
             if segment.step is not None:
                 later.setdefault(metric, set()).add(attempt.key)
                 if segment.cut is None or segment.step < segment.cut:
-                    began = segment.start or int(microseconds(attempt.started))
+                    began = segment.start or round(attempt.started * 1e6)
                     lowest[metric] = segment.step, began

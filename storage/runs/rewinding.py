@@ -61,6 +61,7 @@ class Rewinding:
         self._connection, self._series, self._attempt, self._own = connection, writer, attempt, own
         timeline = Timeline(own)
         self._windows, self._cutting = set(timeline.windows()), timeline.cutting
+        self._uncut = len(timeline.segments) <= 1
         self._new_loop = False
         self.reordered = False
         """An attempt that already has data has changed its place or its role."""
@@ -83,6 +84,8 @@ class Rewinding:
         """Supersedes what the batch has abandoned. The caller saves the batch's own attempt."""
         attempt, connection = self._attempt, self._connection
         if len(self._own) == 1 and not attempt.loops:
+            return
+        if len(self._own) == 1 and self._uncut and not (self._new_loop or self.reordered):
             return
         self._order_by_steps()
         self._find_side_attempts()

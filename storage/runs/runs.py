@@ -7,16 +7,26 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 
+from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam, func, select, tuple_, update
 
 from trainmon.reports import limits
 from trainmon.reports.batch import ResumePoint
 from trainmon.reports.lifecycle import LossesReport
 from trainmon.storage.archive.copying import release_forks
-from trainmon.storage.attempts.rows import by_worker, furthest, leading, load_attempts, taking_part
+from trainmon.storage.attempts.rows import (
+    AttemptRow,
+    by_worker,
+    furthest,
+    leading,
+    load_attempts,
+    reached_by,
+    taking_part,
+)
 from trainmon.storage.attempts.settings import describe_settings
-from trainmon.storage.attempts.timeline import main_loops
+from trainmon.storage.attempts.timeline import rollbacks_of
 from trainmon.storage.baselines import pin, pinned, unpin
 from trainmon.storage.database import Database
 from trainmon.storage.definitions import load_definitions
@@ -34,7 +44,6 @@ from trainmon.storage.schema import deleted_runs, name_hash, runs, series
 from trainmon.storage.scope import check_writable, sees, visible
 from trainmon.storage.series.parts import METRIC_COLUMNS, to_metric
 from trainmon.storage.views import (
-    Attempt,
     Expected,
     Facets,
     ForkedFrom,
@@ -55,10 +64,8 @@ _PURGE_SECONDS = 1.0
 _FIRST_WORKER = select(runs.c.first_worker, runs.c.project).where(runs.c.id == bindparam("id"))
 _PLAIN = ("id", "name", "project", "owner", "notes", "archived", "status", "health")
 _PLAIN_FIGURES = ("started", "updated", "last_step", "revision", "first_worker")
-_OF_ATTEMPT = (
-    "id", "worker", "status", "beside", "started", "updated",
-    "first_step", "last_step", "traceback", "clock_offset",
-)  # fmt: skip
+_STATES = TypeAdapter(list[WorkerState])
+_updated = attrgetter("updated")
 
 
 class RunStore:
@@ -188,40 +195,51 @@ class RunStore:
             given = describe_settings(connection, workers[min(workers)]) if settings else {}
         dropped = {(report.worker, report.attempt): report.dropped for report in losses}
         current = {attempt.worker for attempt in taking_part(attempts)}
-        return [
-            WorkerState(
-                worker=worker,
-                current=worker in current,
-                status=leading(own).status,
-                last_step=reached.last_step if (reached := furthest(own)) else None,
-                updated=max(attempt.updated for attempt in own),
-                attempts=[
-                    Attempt(
-                        **{name: getattr(attempt, name) for name in _OF_ATTEMPT},
-                        **given.get(attempt.key, {}),
-                        rollbacks=[loop.step for loop in main_loops(attempt)[1:]],
-                        dropped=dropped.get((worker, attempt.id), {}),
-                    )
-                    for attempt in own
-                ],
-            )
+
+        def described(attempt: AttemptRow) -> dict[str, object]:
+            return {
+                "id": attempt.id,
+                "worker": attempt.worker,
+                "status": attempt.status,
+                "beside": attempt.beside,
+                "started": attempt.started,
+                "updated": attempt.updated,
+                "first_step": attempt.first_step,
+                "last_step": attempt.last_step,
+                "traceback": attempt.traceback,
+                "clock_offset": attempt.clock_offset,
+                "rollbacks": rollbacks_of(attempt),
+                "dropped": dropped.get((attempt.worker, attempt.id), {}),
+                "changes": [],
+                **given.get(attempt.key, {}),
+            }
+
+        return _STATES.validate_python(
+            {
+                "worker": worker,
+                "current": worker in current,
+                "status": leading(own).status,
+                "last_step": reached_by(own),
+                "updated": max(map(_updated, own)),
+                "attempts": [*map(described, own)],
+            }
             for worker, own in workers.items()
-        ]
+        )
 
     def resume_point(self, id: str, worker: int) -> ResumePoint:
         """Also answers for a run that does not exist."""
         with self._database.read() as connection:
             deleted = connection.scalar(select(deleted_runs.c.time).where(deleted_runs.c.id == id))
             key = find_run(connection, id)
-            attempts = [] if key is None else load_attempts(connection, key)
+            own = [] if key is None else load_attempts(connection, key, worker)
+            attempts = own if own or key is None else load_attempts(connection, key)
         point = ResumePoint(deleted=deleted)
-        own = by_worker(attempts).get(worker, [])
         if reached := furthest(own):
             point.last_step, point.started = reached.last_step, reached.order[0]
         if attempts:
             # Our own clock measures only how long ago the last report arrived.
             now = time.time()
-            latest = max(each.updated + max(now - each.seen, 0) for each in own or attempts)
+            latest = max(each.updated + max(now - each.seen, 0) for each in attempts)
             point.time = min(latest, limits.MAX_TIME)
         return point
 

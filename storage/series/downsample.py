@@ -29,8 +29,7 @@ def reduce(points: Records, shift: int) -> Records:
     if len(points) <= 2:
         return points
     buckets = points["step"] >> shift
-    edges = np.concatenate(([0], np.flatnonzero(buckets[1:] != buckets[:-1]) + 1, [len(points)]))
-    starts, sizes = edges[:-1], np.diff(edges)
+    starts = np.concatenate(([0], np.flatnonzero(buckets[1:] != buckets[:-1]) + 1))
     values = np.ascontiguousarray(points["value"])
     bad = np.flatnonzero(~np.isfinite(values))
     picks = [np.array([0, len(points) - 1]), bad[np.unique(buckets[bad], return_index=True)[1]]]
@@ -38,9 +37,17 @@ def reduce(points: Records, shift: int) -> Records:
         if len(bad):
             values = values.copy()
             values[bad] = never
-        hits = np.flatnonzero(values == np.repeat(extreme.reduceat(values, starts), sizes))
-        picks.append(hits[np.searchsorted(hits, starts)])
+        picks.append(first_extremes(values, starts, extreme))
     return points.take(np.unique(np.concatenate(picks)))
+
+
+def first_extremes(
+    values: NDArray[np.float64], starts: NDArray[np.intp], extreme: np.ufunc
+) -> NDArray[np.intp]:
+    """The index of each bucket's extreme, given the buckets' first indexes. No value is NaN."""
+    sizes = np.diff(starts, append=len(values))
+    hits = np.flatnonzero(values == np.repeat(extreme.reduceat(values, starts), sizes))
+    return hits[np.searchsorted(hits, starts)]
 
 
 def cap(points: Records, most: int) -> Records:

@@ -8,16 +8,18 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select
 
 from trainmon.reports import limits
 from trainmon.storage.attempts.rows import INHERITED, AttemptRow
 from trainmon.storage.attempts.supersede import Rewinds, first_steps_of
 from trainmon.storage.attempts.timeline import Timeline
-from trainmon.storage.codec import POINT, Records, decode_points, encode_points, join
+from trainmon.storage.bulk import insert_rows, select_rows, update_rows
+from trainmon.storage.codec import POINT, Records, decode_pieces, decode_points, encode_points, join
 from trainmon.storage.schema import chunks, name_hash, series, superseded_chunks
 from trainmon.storage.series import downsample
 from trainmon.storage.views import Scope
@@ -26,8 +28,12 @@ N = TypeVar("N", int, float)
 
 CHUNK_POINTS = 8192
 SUMMARY_BUCKETS = {"fine": 128, "medium": 16, "coarse": 2}
-_TAILS = 24
+# A series is folded after this many tails, and up to twice as many again. A fold rewrites the last
+# chunk, and a tail of system figures has one point, so those are worth a fold less often.
+_TAILS: dict[Scope, int] = {"metric": 16, "system": 64}
 _NAMES_A_QUERY = 2000
+# Up to this many points, a loop in Python is quicker than the calls into NumPy.
+_SHORT = 64
 
 
 @dataclass
@@ -56,8 +62,8 @@ class _Series:
             self.merged_time = max(self.merged_time or 0, time)
             self.merged_from = min(_present(self.merged_from, int(steps.min())))
 
-    def set_last(self, point: Any) -> None:
-        step, time, value, _ = point.item()
+    def set_last(self, point: tuple[int, int, float, int]) -> None:
+        step, time, value, _ = point
         self.last_step, self.last_time = step, time / 1e6
         self.last = None if math.isnan(value) else value
 
@@ -65,14 +71,28 @@ class _Series:
         return {name: value for name, value in vars(self).items() if name not in ("key", "name")}
 
 
-_SERIES = select(*(series.c[field.name] for field in fields(_Series)))
+class _Figures(NamedTuple):
+    """The columns of a chunk that describe its points."""
+
+    first_step: int
+    last_step: int
+    points: int
+    non_finite: int
+    min: float | None
+    max: float | None
+
+
+_FIGURES = ("first_step", "last_step", "count", "non_finite", "min", "max")
+_TAIL = ("series", *_FIGURES, "data")
+_LOADED = tuple(field.name for field in fields(_Series))
+_SERIES = select(*series.c[_LOADED])
 _OWN = (
     series.c.run == bindparam("run"),
     series.c.scope == bindparam("scope"),
     series.c.worker == bindparam("worker"),
 )
-_BY_NAME = _SERIES.where(*_OWN, series.c.name_hash.in_(bindparam("hashes", expanding=True)))
-_SAVE = update(series).where(series.c.key == bindparam("_key"))
+_SAVED = (*_Series(0, "").columns(), "key")
+_saved = attrgetter(*_SAVED)
 _ADD_CHUNK = insert(chunks)
 _RANGE = (
     chunks.c.series == bindparam("series"),
@@ -86,13 +106,19 @@ _NO_POINTS = np.empty(0, POINT)
 class SeriesWriter:
     """Writes the series of one run within one transaction."""
 
-    def __init__(self, connection: Connection, run: int, attempts: list[AttemptRow]) -> None:
+    def __init__(
+        self, connection: Connection, run: int, attempts: list[AttemptRow], updated: float = 0.0
+    ) -> None:
+        """``attempts`` has all those of the workers to write. ``updated`` is the run's."""
         self._connection, self._run, self._attempts = connection, run, attempts
+        self._updated = updated
+        self.merges = 0
+        """How often it has done more than append."""
 
     @property
     def _now(self) -> float:
         """The time of the run's latest report, which is no earlier than any cause of a merge."""
-        return max(attempt.updated for attempt in self._attempts)
+        return max(self._updated, *(attempt.updated for attempt in self._attempts))
 
     def add(self, worker: int, scope: Scope, points: Mapping[str, Records]) -> list[str]:
         """Adds a worker's points, given by metric in the order in which they were logged.
@@ -106,22 +132,19 @@ class SeriesWriter:
         tails = []
         for row in rows:
             new, first_steps, rewind = points[row.name], first_steps_of(row.starts), None
-            attempt = int(new["attempt"][0])
+            attempt = new.item(0)[-1]
             if attempt not in first_steps and attempt != INHERITED:
-                first_steps[attempt] = rewind = int(new["step"][new["time"].argmin()])
+                rewind = int(new["step"][new["time"].argmin()])
+                first_steps = {**first_steps, attempt: rewind}
                 row.starts = json.dumps(first_steps)
-            steps = new["step"]
-            appends = (row.last_step is None or steps[0] > row.last_step) and bool(
-                (steps[1:] > steps[:-1]).all()
-            )
+            appends = _rises(new, after=row.last_step)
             if appends and (
                 never_rewound or not Rewinds(timeline, windows, first_steps).hides(new).any()
             ):
-                tails += self._append(row, new)
+                tails += self._append(row, new, _TAILS[scope])
             else:
                 self._merge(row, new, Rewinds(timeline, windows, first_steps), rewind)
-        if tails:
-            self._connection.execute(_ADD_CHUNK, tails)
+        insert_rows(self._connection, chunks, _TAIL, tails)
         self._save(rows)
         kept = {row.name for row in rows}
         return [name for name in points if name not in kept]
@@ -165,7 +188,7 @@ class SeriesWriter:
         rows = []
         for start in range(0, len(names), _NAMES_A_QUERY):
             hashes = [name_hash(name) for name in names[start : start + _NAMES_A_QUERY]]
-            found = self._connection.execute(_BY_NAME, {**own, "hashes": hashes})
+            found = select_rows(self._connection, series, _LOADED, own, ("name_hash", hashes))
             rows += [_Series(*row) for row in found]
         if len(rows) == len(names):
             return rows
@@ -186,35 +209,35 @@ class SeriesWriter:
         return rows + self._find(worker, scope, list(new))
 
     def _save(self, rows: list[_Series]) -> None:
-        if rows:
-            self._connection.execute(_SAVE, [{"_key": row.key, **row.columns()} for row in rows])
+        update_rows(self._connection, series, _SAVED, [_saved(row) for row in rows])
 
-    def _append(self, row: _Series, points: Records) -> list[dict[str, Any]]:
+    def _append(self, row: _Series, points: Records, tails: int) -> list[tuple[Any, ...]]:
         """Adds points that follow all others. Returns the tail that is still to be inserted."""
-        tail = _describe(row.key, points)
+        tail = _describe(points)
         row.tails += 1
         row.tail_points += len(points)
         # The key staggers the folds of series that are logged together.
-        due = row.tails >= _TAILS + row.key % 16 or row.tail_points >= CHUNK_POINTS
+        due = row.tails >= tails + row.key % (2 * tails) or row.tail_points >= CHUNK_POINTS
         if due:
             self._fold(row, points)
         elif row.open_from is None:
-            row.open_from = tail["first_step"]
+            row.open_from = tail.first_step
         if row.first_step is None:
-            row.first_step = tail["first_step"]
-        row.count += len(points)
-        row.non_finite += tail["non_finite"]
-        row.min = min(_present(row.min, tail["min"]), default=None)
-        row.max = max(_present(row.max, tail["max"]), default=None)
-        row.set_last(points[-1])
-        return [] if due else [{**tail, "data": encode_points(points)}]
+            row.first_step = tail.first_step
+        row.count += tail.points
+        row.non_finite += tail.non_finite
+        if tail.min is not None and tail.max is not None:
+            row.min = tail.min if row.min is None else min(row.min, tail.min)
+            row.max = tail.max if row.max is None else max(row.max, tail.max)
+        row.set_last(points.item(-1))
+        return [] if due else [(row.key, *tail, encode_points(points))]
 
     def _fold(self, row: _Series, more: Records) -> None:
         """Rewrites the open end of a series, with ``more`` points, as full chunks and a rest."""
-        held = []
+        held = _NO_POINTS
         if row.open_from is not None and row.last_step is not None:
             held = self._take(row, row.open_from, row.last_step)
-        points = join([*held, more], POINT)
+        points = join([held, more], POINT)
         pieces = [points[at : at + CHUNK_POINTS] for at in range(0, len(points), CHUNK_POINTS)]
         self._write(row, pieces)
         row.open_from = int(pieces[-1]["step"][0]) if len(points) % CHUNK_POINTS else None
@@ -222,13 +245,14 @@ class SeriesWriter:
 
     def _merge(self, row: _Series, points: Records, rewinds: Rewinds, rewind: int | None) -> None:
         """Rewrites, one at a time, the chunks that ``points`` or a rewind to a step touch."""
+        self.merges += 1
         spans = self._spans(row) or [(0, 0)]
         row.mark_merged(points, self._now)
         points = points.take(np.argsort(points["step"], kind="stable"))
         parts = np.split(points, np.searchsorted(points["step"], [low for low, _ in spans[1:]]))
         for (low, high), part in zip(spans, parts, strict=True):
             if len(part) or (rewind is not None and high >= rewind):
-                both = join([*self._take(row, low, low), part], POINT)
+                both = join([self._take(row, low, low), part], POINT)
                 shown, hidden = rewinds.split(both)
                 self._write(row, _even_pieces(both.take(shown)))
                 self._supersede(row, both.take(hidden))
@@ -269,10 +293,10 @@ class SeriesWriter:
                 row.superseded -= len(points)
                 self._merge(row, points, rewinds, None)
 
-    def _take(self, row: _Series, low: int, high: int) -> list[Records]:
+    def _take(self, row: _Series, low: int, high: int) -> Records:
         """Removes and returns the chunks that begin within a range of steps."""
         span = {"series": row.key, "low": low, "high": high}
-        taken = [decode_points(blob) for blob in self._connection.scalars(_READ_RANGE, span)]
+        taken = decode_pieces(self._connection.scalars(_READ_RANGE, span).all())
         self._connection.execute(_DELETE_RANGE, span)
         return taken
 
@@ -304,7 +328,7 @@ class SeriesWriter:
         if row.count:
             span = {"series": row.key, "low": last_chunk, "high": last_chunk}
             points = decode_points(self._connection.execute(_READ_RANGE, span).scalar_one())
-            row.set_last(points[-1])
+            row.set_last(points.item(-1))
             row.open_from = last_chunk if len(points) < CHUNK_POINTS else None
 
 
@@ -321,20 +345,28 @@ def _span(key: int, points: Records) -> dict[str, Any]:
     return {"series": key, "first_step": int(steps[0]), "last_step": int(steps[-1])}
 
 
-def _describe(key: int, points: Records) -> dict[str, Any]:
-    values = points["value"]
-    finite = values[np.isfinite(values)]
-    return {
-        **_span(key, points),
-        "count": len(points),
-        "non_finite": len(points) - len(finite),
-        "min": float(finite.min()) if len(finite) else None,
-        "max": float(finite.max()) if len(finite) else None,
-    }
+def _rises(points: Records, after: int | None) -> bool:
+    steps = points["step"]
+    if after is not None and steps.item(0) <= after:
+        return False
+    if len(steps) > _SHORT:
+        return bool((steps[1:] > steps[:-1]).all())
+    return len(steps) == 1 or (listed := steps.tolist()) == sorted(set(listed))
+
+
+def _describe(points: Records) -> _Figures:
+    count, steps, values = len(points), points["step"], points["value"]
+    span = steps.item(0), steps.item(-1), count
+    if count <= _SHORT and math.isfinite(sum(listed := values.tolist())):
+        return _Figures(*span, 0, min(listed), max(listed))
+    if not len(finite := values[np.isfinite(values)]):
+        return _Figures(*span, count, None, None)
+    return _Figures(*span, count - len(finite), float(finite.min()), float(finite.max()))
 
 
 def _chunk(key: int, points: Records) -> dict[str, Any]:
-    chunk = {**_describe(key, points), "data": encode_points(points)}
+    chunk: dict[str, Any] = dict(zip(_FIGURES, _describe(points), strict=True))
+    chunk |= {"series": key, "data": encode_points(points)}
     summary = points
     for level, buckets in SUMMARY_BUCKETS.items():
         chunk[level] = chunk[f"{level}_shift"] = None

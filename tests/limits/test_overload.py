@@ -14,6 +14,7 @@ from tests.support import wait_for
 from trainmon.app.http import bodies
 from trainmon.app.http.admission import Admission
 from trainmon.app.http.bodies import RawBody
+from trainmon.app.server import allow_many_connections
 from trainmon.reports import limits
 
 pytestmark = pytest.mark.xdist_group("limits")
@@ -56,8 +57,9 @@ def test_listeners_lose_data_to_a_server_that_is_full_of_writes(capped_server, l
     server = capped_server
     listeners = [listen(url=server.url) for _ in range(3)]
     assert all(listener.flush(60) for listener in listeners)
+    allow_many_connections()
     with crowd(server, limits.OPEN_WRITES, "POST /api/v1/reports", UNFINISHED):
-        assert is_refused(server.api.post("reports", content="{}"), "256 writes")
+        assert is_refused(server.api.post("reports", content="{}"), "2,048 writes")
         for step in range(50):
             for listener in listeners:
                 listener.step(step / 2)

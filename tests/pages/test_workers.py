@@ -30,14 +30,21 @@ def test_the_slow_one_of_256_workers_stands_out_and_charts_show_all_or_their_mea
     assert of_kind(loss, "line")[0]["y"] == [127.5, 129.5]
     assert [edge["y"] for edge in of_kind(loss, "band")] == [[0, 2], [255, 257]]
     page.get_by_label("Charts show").select_option(label="All workers")
-    until(loss, "plot.data.filter(t => t.meta === 'line').length === 256")
-    assert of_kind(loss, "line")[7]["y"] == [7, 9]
+    until(loss, "plot.data.filter(t => t.meta === 'line').length === 8")
+    drawn = {line["name"]: line["y"] for line in of_kind(loss, "line")}
+    assert (drawn["loss, worker 0"], drawn["loss, worker 255"]) == ([0, 2], [255, 257])
+    expect(loss).to_contain_text("The range of 256 workers, and 7 that stand out")
 
     page.locator("[data-tab=workers]").click()
     expect(page.locator("#tiles")).to_contain_text("worker 200800 ms more outside the model")
     waits = traces(chart(page, "Median step time"))[0]["y"]
     assert [rank for rank, seconds in enumerate(waits) if seconds > 0.5] == [200]
+    rows = page.locator("#table tbody tr")
+    expect(rows).to_have_count(50)
+    expect(rows.first.get_by_role("link")).to_have_text("200")
     check_accessibility(page)
+    page.get_by_role("button", name="Show all 256").click()
+    expect(rows).to_have_count(256)
     page.locator("#ranks").get_by_role("link", name="200").click()
     assert of_kind(chart(page, "loss"), "line")[0]["y"] == [200, 202]
     page.close()

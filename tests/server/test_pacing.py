@@ -24,7 +24,7 @@ def test_a_crowd_does_not_slow_the_run_whose_page_is_open(start_server):
         assert pause(viewed) == 0.3
 
 
-@pytest.mark.parametrize(("senders", "round_"), [(100, 4), (500, 5)])
+@pytest.mark.parametrize(("senders", "round_"), [(80, 3.2), (500, 3.8)])
 def test_senders_that_begin_together_come_to_take_turns(tmp_path, monkeypatch, senders, round_):
     store, now = Store(f"sqlite:///{tmp_path}/own.db"), 0.0
     monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: now))

@@ -103,7 +103,8 @@ EVENT_VALUES = 1 << 20
 
 # A server process, at one time.
 OPEN_READS = 256
-OPEN_WRITES = 256
+OPEN_WRITES = 2048
+"""The ranks of a large job all start at once. Those that are turned away would only come back."""
 OPEN_STREAMS = 256
 OPEN_ARCHIVES = 2
 HELD_BYTES = 96 << 20

@@ -62,7 +62,7 @@ def _with_floats(value: JsonValue) -> JsonValue:
     if isinstance(value, dict):
         return {key: _with_floats(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_floats(item) for item in value]
+        return [item if type(item) is float else _with_floats(item) for item in value]
     return float(value) if isinstance(value, str) and value in _NON_FINITE else value
 
 

@@ -43,8 +43,9 @@ state.on(
  * @property {string} title
  * @property {string} [key] Names it in the URL, if not its title.
  * @property {string} [note]
- * @property {() => object[]} requests Each has `run` and `series`, and perhaps `worker` and `combine`.
- * @property {(curve: object, request: object) => {label: string, colour: string, dashed?: boolean}} style
+ * @property {() => object[]} requests Each has `run` and `series`, and perhaps `worker`, `combine` and
+ *   `outliers`. `all` says that `worker` has every worker, so that the URL need not list them.
+ * @property {(curve: object, request: object, place: number) => {label: string, colour: string, dashed?: boolean}} style
  * @property {() => import("./figure.js").Mark[]} [marks]
  * @property {() => ?string} [declaredX] The x axis that the run has declared for its series.
  * @property {() => ?string} [remark] What it leaves out, if anything.
@@ -135,9 +136,10 @@ export class LineChart extends PlotCard {
     const lines = requests.reduce((sum, request) => sum + count(request), 0);
     const points = POINTS.find(([most]) => lines <= most)[1];
     const answers = await Promise.all(
-      requests.map(({ run, series, worker, combine }) =>
-        get("curves", { run, series, worker, combine, points, ...params }),
-      ),
+      requests.map(({ run, series, worker, all, combine, outliers }) => {
+        const whose = all ? { all_workers: true } : { worker };
+        return get("curves", { run, series, ...whose, combine, outliers, points, ...params });
+      }),
     );
     const curves = answers.flatMap((answer, index) =>
       answer.curves.map((curve) => ({ curve, request: requests[index] })),
@@ -165,7 +167,7 @@ export class LineChart extends PlotCard {
       points: POINTS.at(-1)[1],
       run: all("run"),
       series: all("series"),
-      worker: all("worker"),
+      ...(requests.some((each) => each.all) ? { all_workers: true } : { worker: all("worker") }),
       ...this.#params(this.data.declared),
     });
   }
@@ -191,7 +193,7 @@ export class LineChart extends PlotCard {
         "Log it with them, or choose another x axis.",
       );
     }
-    const all = curves.map(({ curve, request }) => ({ curve, ...style(curve, request) }));
+    const all = curves.map(({ curve, request }, at) => ({ curve, ...style(curve, request, at) }));
     const lines = all.filter((line) => all.length === 1 || !state.all("hide").includes(line.label));
     view.focus = lines.find((line) => line.label === this.#focus)?.label;
     const figure = lineFigure(lines, marks?.() ?? [], view);

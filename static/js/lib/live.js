@@ -10,8 +10,18 @@ let url = null;
 let source = null;
 let retry = null;
 let seen = null;
+let pause = 0;
+let announced = -Infinity;
+let pending = null;
+
+/** From now on, changes are announced at least this many milliseconds apart. */
+export function pace(milliseconds) {
+  pause = milliseconds;
+}
 
 function announce() {
+  clearTimeout(pending);
+  announced = performance.now();
   for (const listener of listeners) listener();
 }
 
@@ -25,7 +35,10 @@ function connect() {
     Object.assign(indicator, { textContent: "Live" }).dataset.state = "live";
     if (data === seen && !recovered) return;
     seen = data;
-    announce();
+    const wait = announced + pause - performance.now();
+    clearTimeout(pending);
+    if (wait > 0) pending = setTimeout(announce, wait);
+    else announce();
   };
   // The browser does not reconnect after an error status, such as a proxy's 502, so retry here.
   source.onerror = () => {

@@ -2,15 +2,16 @@
 
 import { cards } from "../charts/card.js";
 import { LineChart } from "../charts/line.js";
-import { lineRamp, seriesColour } from "../lib/colours.js";
+import { lineRamp, seriesColour, token } from "../lib/colours.js";
 import { dateTime, findingName, integer } from "../lib/format.js";
 import { WATCHED_LOSS, axisOf, isUsers } from "../lib/metrics.js";
 import { state } from "../lib/state.js";
 import { noteMarks, offerNotes } from "../team/notes.js";
 import { forkMarks } from "./lineage.js";
-import { run } from "./shell.js";
+import { isCrowd, run } from "./shell.js";
 
-const MOST_WORKERS = 512;
+/** Of a crowd, "All workers" draws the range, and the lines of this many that stand out. */
+const OUTLIERS = 7;
 export const NORM_SERIES = "metric:trainmon/grad_norm";
 
 run.onState(() => cards.forEach((card) => card.draw()));
@@ -20,9 +21,10 @@ function chosenWorkers(lines) {
   const across = state.get("across");
   const layered = lines.some(({ series }) => !/^(metric|system):/.test(series));
   if (!across || layered) return { worker: [run.worker] };
-  const ranks = run.state.workers.map(({ worker }) => worker);
-  const stride = Math.ceil(ranks.length / MOST_WORKERS);
-  return { worker: ranks.filter((_, index) => index % stride === 0), combine: across === "mean" };
+  const worker = run.state.workers.map((one) => one.worker);
+  if (across !== "mean" && isCrowd())
+    return { worker, all: true, combine: true, outliers: OUTLIERS };
+  return { worker, all: true, combine: across === "mean" };
 }
 
 function marks(clocked, isRelevant = () => false) {
@@ -98,27 +100,34 @@ export function runChart({ lines, ...options }) {
     clocked,
     declaredX,
     requests() {
-      const { worker, combine } = chosenWorkers(lines);
-      const some = worker.length > 1 ? lines.map((line) => [line]) : [lines];
+      const whose = chosenWorkers(lines);
+      const some = whose.worker.length > 1 ? lines.map((line) => [line]) : [lines];
       return some
         .filter((own) => own.length)
-        .map((own) => ({ run: [run.id], worker, combine, series: own.map((line) => line.series) }));
+        .map((own) => ({ run: [run.id], ...whose, series: own.map((line) => line.series) }));
     },
-    style({ series, worker }, request) {
+    style({ series, worker }, request, place) {
       const index = Math.max(
         lines.findIndex((line) => line.series === series),
         0,
       );
       const { label = series, depth, hue = index, dashed } = lines[index] ?? {};
-      if (request.worker.length === 1 || request.combine) {
+      if (request.outliers && worker == null) {
+        return { label: `${label}, mean`, colour: token("muted"), dashed: index % 2 === 1 };
+      }
+      if (request.worker.length === 1 || worker == null) {
         return { label, dashed, colour: depth == null ? seriesColour(hue) : lineRamp(depth) };
       }
-      const colour = lineRamp(worker / request.worker.at(-1));
+      const colour = request.outliers
+        ? seriesColour((place + OUTLIERS) % (OUTLIERS + 1))
+        : lineRamp(worker / request.worker.at(-1));
       return { label: `${label}, worker ${worker}`, colour, dashed: index % 2 === 1 };
     },
     remark() {
-      const [shown, all] = [chosenWorkers(lines).worker.length, run.state.workers.length];
-      return shown > 1 && shown < all && `${shown} of ${integer(all)} workers, evenly spaced`;
+      const { worker, outliers } = chosenWorkers(lines);
+      return (
+        outliers && `The range of ${integer(worker.length)} workers, and ${outliers} that stand out`
+      );
     },
     marks: () => [
       ...(clocked ? [] : noteMarks(run)),

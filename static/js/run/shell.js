@@ -6,7 +6,7 @@ import "../lib/colours.js";
 import { menu, select } from "../lib/controls.js";
 import { arrange, fill, h, icon, pill } from "../lib/dom.js";
 import * as format from "../lib/format.js";
-import { follow, watch } from "../lib/live.js";
+import { follow, pace, watch } from "../lib/live.js";
 import { state } from "../lib/state.js";
 import { viewKeys } from "../team/current-view.js";
 import { teamActions } from "../team/run-actions.js";
@@ -16,6 +16,10 @@ import { progressFacts } from "./progress.js";
 
 /** The settings that the links between tabs keep. */
 const CARRIED = ["worker", "across", "smoothing", "outliers", "superseded", "view", "pin"];
+
+const CROWD = 64;
+/** The workers of a crowd report in turns, every few seconds each, so the run changes all the time. */
+const CROWD_REFRESH_MS = 2000;
 
 const first = parse(document.querySelector("#run").dataset.overview);
 const { id } = first.run;
@@ -63,6 +67,10 @@ export const run = {
   },
 };
 
+/** Whether the run has too many workers to show a line or a row for each. */
+export const isCrowd = () => run.state.workers.length > CROWD;
+
+let listed = null;
 const workerPicker = select("Worker", "worker", [], first.run.first_worker);
 const acrossPicker = select("Charts show", "across", [
   ["", "This worker"],
@@ -137,7 +145,11 @@ function showHead({ run: about, workers, lineage, empty_tabs: empty }) {
   workerPicker.hidden = workers.every((other) => other.worker === worker);
   acrossPicker.hidden = workers.length < 2;
   if (workers.length > 1) document.querySelector("[data-tab=workers]").hidden = false;
-  workerPicker.setOptions(workers.map((one) => [one.worker, `${one.worker} · ${one.status}`]));
+  const options = workers.map((one) => [one.worker, `${one.worker} · ${one.status}`]);
+  // Filling the list again would make it jump while someone scrolls through it.
+  if (String(options) !== listed) workerPicker.setOptions(options);
+  listed = String(options);
+  pace(isCrowd() ? CROWD_REFRESH_MS : 0);
 }
 
 let fetched = false;

@@ -5,7 +5,7 @@ import { PlotCard } from "../charts/card.js";
 import { seriesColour, token } from "../lib/colours.js";
 import { fill, h, message, pill, table, tile } from "../lib/dom.js";
 import * as format from "../lib/format.js";
-import { run } from "../run/shell.js";
+import { isCrowd, run } from "../run/shell.js";
 import { findingView } from "../run/verdict.js";
 
 const PHASES = ["data", "forward", "backward", "optimizer", "other"];
@@ -13,6 +13,8 @@ const PHASES = ["data", "forward", "backward", "optimizer", "other"];
 /** With more workers than this, bars would merge, so the workers are drawn as dots. */
 const MOST_BARS = 48;
 const OPEN_FINDINGS = 5;
+/** Of a crowd, the table has only this many rows until someone asks for all. */
+const FIRST_ROWS = 50;
 
 /** The palette index for the "other" phase, as on the Profile tab. */
 const GREY = 7;
@@ -20,6 +22,8 @@ const GREY = 7;
 const part = (id) => document.getElementById(id);
 const pageOf = (worker) => run.link("overview", { worker: worker || null, across: null });
 let workers = [];
+let allRows = false;
+let linked = null;
 
 const blamed = () => run.state.diagnosis.findings.filter(({ rank }) => rank != null);
 const blameOf = (worker) => blamed().find(({ rank }) => rank === worker);
@@ -34,7 +38,7 @@ function rankCard(title, parts, unit, write) {
     const dotted = workers.length > MOST_BARS;
     const drawn = (value) => (Number.isFinite(value) ? value : null);
     const traces = known.map(([name, read], index) => ({
-      ...(dotted ? { type: "scatter", mode: "markers" } : { type: "bar" }),
+      ...(dotted ? { type: "scatter", mode: "markers", cliponaxis: false } : { type: "bar" }),
       name,
       x,
       y: workers.map((one) => drawn(read(one))),
@@ -64,7 +68,7 @@ function rankCard(title, parts, unit, write) {
         yref: "paper",
         text: "✕",
         showarrow: false,
-        font: { color: token("bad") },
+        font: { color: token("bad"), size: 16 },
       })),
     };
     return { traces, layout };
@@ -140,8 +144,8 @@ function showTiles() {
     part("tiles"),
     tile(
       "Workers",
-      workers.length,
-      statuses.map(([status, own]) => `${own.length} ${status}`).join(", "),
+      format.integer(workers.length),
+      statuses.map(([status, own]) => `${format.integer(own.length)} ${status}`).join(", "),
     ),
     median && tile("Median step time", format.duration(median.step_time), "of the latest steps"),
     times.length > 1 && slowestTile(times, median.step_time),
@@ -177,12 +181,53 @@ const row = (one, writeLoss) => [
   format.bytes(one.process_memory),
 ];
 
-function show() {
+/** Workers in trouble come first, and then those that take longest where nobody waits. */
+function byConcern() {
+  const troubled = (one) =>
+    Boolean(blameOf(one.worker)) ||
+    typeof one.loss === "string" ||
+    !["running", "finished"].includes(one.status);
+  const delay = (one) => (one.step_time ?? 0) - (one.phases.backward ?? 0);
+  return workers.toSorted((a, b) => troubled(b) - troubled(a) || delay(b) - delay(a));
+}
+
+function showTable() {
   const figures = ["step", "loss", "step time", ...PHASES, "memory"].map((name) => ({
     label: name[0].toUpperCase() + name.slice(1),
     numeric: true,
   }));
-  const writeLoss = format.distinctly(workers.map(({ loss }) => loss));
+  const some = isCrowd() && !allRows;
+  const listed = some ? byConcern().slice(0, FIRST_ROWS) : workers;
+  const writeLoss = format.distinctly(listed.map(({ loss }) => loss));
+  const fresh = table(
+    ["Worker", "State", ...figures],
+    listed.map((one) => row(one, writeLoss)),
+    "Workers",
+  );
+  // The scroller stays, so that a refresh keeps its place and its focus.
+  const scroller = part("table").querySelector(".scroller");
+  if (scroller) fill(scroller, fresh.firstChild);
+  else part("table").append(fresh);
+  part("rows").hidden = !isCrowd();
+  part("rows-note").textContent = some
+    ? `${FIRST_ROWS} workers: those in trouble, and then the slowest outside backward`
+    : "All workers, by rank";
+  part("rows-toggle").textContent = some
+    ? `Show all ${format.integer(workers.length)}`
+    : `Show ${FIRST_ROWS}`;
+}
+
+function showRanks() {
+  const links = workers.map(rankLink);
+  const signature = links.map((link) => link.outerHTML).join();
+  if (signature === linked) return;
+  linked = signature;
+  // A crowd's list scrolls, so those in trouble come first.
+  if (isCrowd()) links.sort((a, b) => b.childElementCount - a.childElementCount);
+  fill(part("ranks"), links);
+}
+
+function show() {
   const views = blamed().map((finding) => findingView(finding, [], { linked: false }));
   fill(
     part("blame"),
@@ -196,19 +241,16 @@ function show() {
       ),
   );
   showTiles();
-  fill(part("ranks"), workers.map(rankLink));
-  fill(
-    part("table"),
-    table(
-      ["Worker", "State", ...figures],
-      workers.map((one) => row(one, writeLoss)),
-      "All workers",
-    ),
-  );
+  showRanks();
+  showTable();
   cards.forEach((card) => card.draw());
 }
 
 part("charts").append(...cards.map((card) => card.element));
+part("rows-toggle").onclick = () => {
+  allRows = !allRows;
+  showTable();
+};
 run.onState(() => workers.length && show());
 run.watch(async () => {
   ({ workers } = await run.get("workers/figures", { worker: null }));
