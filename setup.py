@@ -8,7 +8,8 @@ extensions = [
     Extension(
         f"trainmon.listener.{folder}.{name}",
         [f"listener/{folder}/{name}.c"],
-        extra_compile_args=["-O3", "-fopenmp-simd"],
+        # Python's own -fwrapv keeps the compiler from loading neighbouring values together.
+        extra_compile_args=["-O3", "-fopenmp-simd", "-fno-wrapv"],
         optional=True,  # Without a C compiler the install goes on, and NumPy does its work.
     )
     for folder, name in (("stats", "_moments"), ("tensors", "_norms"))

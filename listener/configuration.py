@@ -18,6 +18,8 @@ from pydantic import (
 from trainmon.reports import limits
 from trainmon.reports.statistics import EXTRA, RESERVED, Statistic
 
+BUDGET = 0.01
+
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -46,10 +48,12 @@ class StatsInitializationConfiguration(_Frozen):
 class StatsUpdateConfiguration(_Frozen):
     """Sets how often tensors are sampled, which ones, and what a ``StatsReport`` holds."""
 
+    budget: float = Field(default=BUDGET, gt=0, le=1)
+    """The share of the run's time that the listener may take, in all its threads. Samples, audits
+    and the per-step figures of short steps become rarer to stay within it. Your values never do."""
     reporting_frequency: PositiveInt | None = None
-    """Sample tensors in iterations 0, N, 2N and so on. By default N is 10, and doubles as needed
-    to keep the cost under one second plus 1% of the run's time. It also doubles as the samples
-    fill the disk."""
+    """Sample tensors in iterations 0, N, 2N and so on, whatever that costs. By default N is 10,
+    and doubles as the budget needs, and as the samples fill the disk."""
     histogram_bins: int = Field(default=32, ge=1, le=512)
     include: tuple[str, ...] = ("*",)
     """Globs of the layers and parameters to sample. A layer's name takes in all that is in it."""

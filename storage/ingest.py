@@ -173,7 +173,7 @@ class _RunWriter:
 
     def write(self) -> None:
         """Stores the parts, and fills in their receipts."""
-        more = {}
+        more: dict[str, None] = {}
         for part in self._parts:
             self._may_edit, self._left_out = not part.completes, None
             if part.completes:

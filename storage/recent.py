@@ -99,10 +99,13 @@ class Recent:
         self.step_time = median(steps.values())
         self.phases = {phase: median(times.values()) for phase, times in phases.items()}
         if "backward" in phases:
-            rest = list(steps.values())
+            # Light steps have no phases, and all the recent ones may be light.
+            timed = [step for step in phases["backward"] if step in steps]
+            rest = [steps[step] for step in timed]
             for times in phases.values():
-                rest = [left - times.get(step, 0) for step, left in zip(steps, rest, strict=True)]
-            self.phases["other"] = max(median(rest), 0.0)
+                rest = [left - times.get(step, 0) for step, left in zip(timed, rest, strict=True)]
+            other = median(rest) if rest else self.step_time - sum(self.phases.values())
+            self.phases["other"] = max(other, 0.0)
 
 
 _Versions = tuple[Recent, ...]

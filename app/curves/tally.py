@@ -92,7 +92,8 @@ class Tally:
         fields = {name: np.where(some, slots[name], slots["bad"]) for name in ("lower", "upper")}
         if self._smoothing:
             fields["smoothed"] = _mean(slots, "smoothed")
-        left_out = np.where(left, slots["bad"].astype(object), None).tolist()
+        pairs = zip(left.tolist(), slots["bad"].tolist(), strict=True)
+        left_out = [bad if is_left else None for is_left, bad in pairs]
         lists = {name: column.tolist() for name, column in fields.items()}
         return {"left_out": left_out if left.any() else None, **lists}
 

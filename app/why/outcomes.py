@@ -234,6 +234,10 @@ def _times(record: Record, stop: int) -> dict[str, float] | None:
     steps, values, _ = record.points_until(metrics.STEP_TIME, stop, _READ_POINTS)
     kept = np.isfinite(values) & (values >= 0)
     kept[: min(_WARM_UP_STEPS, len(kept) - 1)] = False
+    if metrics.COMPUTE_TIME in record.metrics:
+        # Light steps have no phases.
+        timed = np.isin(steps, record.points_until(metrics.COMPUTE_TIME, stop, _READ_POINTS).steps)
+        kept &= timed | ~(kept & timed).any()
     steps, rest = steps[kept], values[kept]
     found = {}
     for name in (name for name in _PHASES if name in record.metrics and len(steps)):

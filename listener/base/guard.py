@@ -38,6 +38,9 @@ class _Boundary:
     def __init__(self, absorbs: Callable[[BaseException], bool]) -> None:
         self._absorbs = absorbs
 
+    def absorbs(self, error: BaseException) -> bool:
+        return self._absorbs(error)
+
     def __enter__(self) -> None:
         pass
 

@@ -19,3 +19,11 @@ def clean_name(name: object) -> str:
     if not 0 < len(text) <= limits.NAME_LENGTH:
         raise ValueError(f"a name must have 1 to {limits.NAME_LENGTH:,} characters")
     return text
+
+
+def is_clean(name: object) -> bool:
+    """Whether ``name`` is stored as it is."""
+    try:
+        return type(name) is str and clean_name(name) == name
+    except ValueError:
+        return False

@@ -15,5 +15,17 @@ class Totals:
     """Seconds that the training thread has spent in the listener."""
     background_time: dict[str, float] = field(default_factory=dict)
     """CPU seconds of each background thread."""
+    device_time: float = 0.0
+    """Seconds that an accelerator has spent on samples."""
+    detail_gap: int = 1
+    """One iteration in this many has gradient norms and phase times."""
     on_mps: bool = False
     """Whether the model is on Apple's GPU. Asking torch instead would start Metal."""
+
+    @property
+    def background(self) -> float:
+        return sum(self.background_time.copy().values())
+
+    @property
+    def cost(self) -> float:
+        return self.listener_time + self.background + self.device_time

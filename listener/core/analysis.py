@@ -1,6 +1,7 @@
 """The analysis thread's own work: it runs the diagnosis and sends heartbeats."""
 
 import time
+from collections.abc import Callable
 
 from trainmon.diagnosis import Diagnoser, DiagnosisConfiguration, RuleSet
 from trainmon.listener.base.guard import Guard
@@ -19,6 +20,7 @@ from trainmon.reports.stats import StatsReport
 
 # The first heartbeats come sooner, so that even a short run has system charts.
 _FIRST_HEARTBEAT_SECONDS = 0.5
+_SAVES_APART, _LONGEST_UNSAVED_SECONDS = 10, 30.0
 
 
 class Analysis:
@@ -34,7 +36,10 @@ class Analysis:
         rules: RuleSet,
         heartbeat: float,
         file: HistoryFile,
+        pause_after: Callable[[float], float],
     ) -> None:
+        """``pause_after`` is the budget's."""
+        self._pause_after, self._save_at = pause_after, 0.0
         self._writer, self._guard, self._monitor = writer, guard, monitor
         self._diagnoser = diagnosis and RewindingDiagnoser(
             lambda: Diagnoser(diagnosis, rules), file.load
@@ -63,7 +68,12 @@ class Analysis:
             self._heartbeat_at = time.monotonic() + self._interval
             self._send_heartbeat()
             self._writer.journal.sync()
-            self.save()
+            if time.monotonic() >= self._save_at:
+                began = time.thread_time()
+                self.save()
+                # After a kill the server has the history too, so it need not be fresh.
+                pause = _SAVES_APART * self._pause_after(time.thread_time() - began)
+                self._save_at = time.monotonic() + min(pause, _LONGEST_UNSAVED_SECONDS)
         self._write_diagnosis()
         return self._heartbeat_at - time.monotonic()
 

@@ -11,6 +11,7 @@ from trainmon.listener.base.threads import start_thread
 from trainmon.listener.base.totals import Totals
 from trainmon.listener.core import overseer
 from trainmon.listener.core.analysis import Analysis
+from trainmon.listener.core.budget import Budget
 from trainmon.listener.core.history_file import HistoryFile
 from trainmon.listener.core.loop import LoopTracker
 from trainmon.listener.core.options import Options
@@ -33,7 +34,7 @@ from trainmon.settings import Settings
 
 # A turn of the analysis thread costs the same however little it does, because its CPU caches are
 # cold. So turns are rare, unless `stop_on` or the console is waiting for them.
-_TURN_SECONDS, _PROMPT_TURN_SECONDS = 1.0, 0.25
+_PROMPT_TURN_SECONDS, _TURN_SECONDS, _LONGEST_TURN_SECONDS = 0.25, 1.0, 2.0
 
 
 class Background:
@@ -47,6 +48,7 @@ class Background:
         loop: LoopTracker,
         guard: Guard,
         totals: Totals,
+        budget: Budget,
         *,
         on_receipt: Callable[[Receipt], None],
         on_tick: Callable[[], None],
@@ -54,9 +56,9 @@ class Background:
         """Starts the threads. The sender calls ``on_receipt``, and the analysis ``on_tick``."""
         start, marker = found.report, found.marker
         prompt = options.stop_on or (options.updates.console and overseer.current.hurries_console)
-        self._turn = _PROMPT_TURN_SECONDS if prompt else _TURN_SECONDS
         self._settings, self._queue, self._marker = settings, queue, marker
-        self._guard, self._on_tick = guard, on_tick
+        self._guard, self._on_tick, self._budget = guard, on_tick, budget
+        self._is_prompt = bool(prompt)
         info = StreamInfo(
             id=secrets.token_hex(16), run=start.run, opened=start.time, url=settings.url
         )
@@ -72,6 +74,7 @@ class Background:
             options.rules,
             settings.heartbeat,
             HistoryFile(settings.dir, found, transport.history),
+            budget.pause_after,
         )
         # Written here, because the writer thread would journal the first values before it.
         writer.write(start)
@@ -81,7 +84,9 @@ class Background:
             queue, writer, guard, totals, analyse=self.analysis.analyse, tick=self._tick
         )
         start_thread("analysis", analysis.run)
-        self.sender = Sender(self._journal, transport, guard, totals, on_receipt)
+        self.sender = Sender(
+            self._journal, transport, guard, totals, on_receipt, budget.pause_after
+        )
 
     def diagnose(self, timeout: float | None) -> bool:
         """Waits until all that is queued is journaled and diagnosed."""
@@ -130,7 +135,11 @@ class Background:
         journal = Journal(journals_in(settings.dir), info, settings.journal_limit)
         return ChildSink(ReportWriter(journal, self._writer.envelope, self._guard))
 
-    def _tick(self) -> float:
+    def _tick(self, cost: float) -> float:
+        """``cost`` is the CPU time that this turn has taken."""
         self._on_tick()
         self._marker.touch()
-        return min(self.analysis.tick(), self._turn)
+        turn = _PROMPT_TURN_SECONDS
+        if not self._is_prompt:
+            turn = min(max(self._budget.pause_after(cost), _TURN_SECONDS), _LONGEST_TURN_SECONDS)
+        return min(self.analysis.tick(), turn)

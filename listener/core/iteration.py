@@ -1,5 +1,6 @@
 """The state of the current iteration, which the adapter fills and the step recorder takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trainmon.listener.base.deferred import Deferred
@@ -33,6 +34,15 @@ class Iteration:
     tokens: TokenCount | None = None
     final_step: int | None = None
     """The step, for as long as ``listener.step`` is running."""
+    loss: object = None
+    """Likewise the loss, as it has been read."""
+    light: bool = False
+    """The adapter takes no gradient norms and no phase times."""
+    rates: Row = field(default_factory=dict)
+    """The learning rates of the iterations that ``pass_on`` ends."""
+    pass_on: Callable[[object, int], float | None] | None = None
+    """If set, it takes the loss and the step, ends this light iteration and begins another. It
+    returns the loss as a number, or else None, and then it has done nothing."""
 
     def reset(self) -> None:
         self.values, self.training, self.examples, self.final_step = {}, False, None, None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from trainmon.listener.base.channel import Envelope, Work
 from trainmon.listener.base.deferred import Deferred
 from trainmon.listener.base.guard import Guard
-from trainmon.listener.base.rows import Entry, Row, clean_name
+from trainmon.listener.base.rows import Entry, Row, is_clean
 from trainmon.listener.core.builders import media_builder
 from trainmon.listener.core.resume import Start
 from trainmon.listener.delivery.scalar_tables import clean_row
@@ -121,7 +121,7 @@ class LoopTracker:
         if self._by_step_calls or (self._first and self._first.metric != name):
             known.stride = max(step - before, 0)
         elif self._first is None:
-            if step > before and _is_clean(name):
+            if step > before and is_clean(name):
                 known.stride = step - before
                 return Turn(before, began, name, guesses=tuple(self.guesses))
         elif step - before != known.stride:
@@ -227,12 +227,4 @@ def loop_metric(row: Row, own: Row) -> str | None:
     """Returns a metric that each ``listener.step`` records, given the first call's values."""
     if LOSS in row:
         return LOSS
-    return STEP_TIME if STEP_TIME in own else next(filter(_is_clean, row), None)
-
-
-def _is_clean(name: object) -> bool:
-    """Whether ``name`` is stored as it is."""
-    try:
-        return clean_name(name) == name
-    except ValueError:
-        return False
+    return STEP_TIME if STEP_TIME in own else next(filter(is_clean, row), None)

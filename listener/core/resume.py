@@ -71,13 +71,15 @@ class ResumeMarker:
         """Writes the marker with the present time. Any thread may call it."""
         if file := self._file:
             data = _STEP.pack(*self._content) + _TIME.pack(time.time() + self._offset)
-            with suppress(OSError, ValueError):
+            try:
                 if sys.platform == "win32":
                     file.seek(0)
                     file.write(data)
                 else:
                     # One system call, because each one hands the GIL to the trainer and back.
                     os.pwrite(file.fileno(), data, 0)
+            except (OSError, ValueError):
+                pass
 
     def close(self) -> None:
         self.touch()

@@ -89,9 +89,9 @@ class Session:
         self._reporter = reporter = Reporter(
             envelope, queue, guard, iteration, counter, lambda: self.findings
         )
-        budget = Budget(options.updates.reporting_frequency)
+        budget = Budget(options.updates.reporting_frequency, options.updates.budget, totals)
         self.services = Services(reporter, guard, budget, totals, iteration, Description(reporter))
-        adapter = make_adapter(self.services)
+        self._iteration, adapter = iteration, make_adapter(self.services)
         self._arrays = ArrayInputs(self.services, options, alone=type(adapter) is Adapter)
         loop = LoopTracker(envelope, guard)
         self._recorder = StepRecorder(
@@ -123,6 +123,7 @@ class Session:
             loop,
             guard,
             totals,
+            budget,
             on_receipt=self._on_receipt,
             on_tick=self._on_tick,
         )
@@ -156,6 +157,9 @@ class Session:
         tokens: Any,
     ) -> None:
         try:
+            bare = metrics is step is epoch is examples is trees is tokens is self._overseer is None
+            if bare and self._iteration.pass_on and self._recorder.pass_on(loss):
+                return
             if not (self.closed or self._guard.background_error) or self._accepts():
                 arrays = self._arrays.measure(trees) if trees else None
                 self._recorder.step(loss, metrics, step, epoch, examples, arrays, tokens)

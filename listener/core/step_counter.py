@@ -47,6 +47,11 @@ class StepCounter:
         self._names.update(names)
         return self.next if self._predictable else None
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether an iteration has ended before, and ``place`` has given this one no name."""
+        return self.last is not None and not self._names
+
     def first_step(self, names: Collection[str]) -> int:
         """The step for the first ``listener.step``. It follows a ``log`` of the same names."""
         return min(self.next + (not self._names.isdisjoint(names)), MAX_STEP)

@@ -19,6 +19,7 @@ from trainmon.listener.core.builders import media_builder, sample_builder
 from trainmon.listener.core.loop import Guess, LoopTracker, Turn, loop_metric
 from trainmon.listener.core.reporter import Reporter
 from trainmon.listener.core.step_counter import StepCounter
+from trainmon.listener.core.thinning import LONG_STEP
 from trainmon.listener.core.tokens import TokenRecorder
 from trainmon.listener.core.values import take_count, take_metrics, take_value
 from trainmon.listener.delivery.sink import SAMPLES
@@ -26,11 +27,16 @@ from trainmon.listener.media.values import Media
 from trainmon.listener.stats.sample import Sample
 from trainmon.listener.stats.statistics import SAMPLE_SIZE
 from trainmon.reports import metrics as names
+from trainmon.reports.lifecycle import NoticeReport
 from trainmon.reports.limits import MAX_STEP
 
 _Logged = tuple[float, Row, dict[str, Media]]
 _MOST_HELD = 1000
 _MOST_BEHIND = 16
+_LIGHT_STEPS = (
+    "The steps are short, so from step {:,} on only some have gradient norms and phase times. "
+    "Your own values are complete. `StatsUpdateConfiguration(budget=...)` allows more."
+)
 
 
 class StepRecorder:
@@ -66,6 +72,10 @@ class StepRecorder:
         self._behind: dict[int, float] = {}
         """When the current iteration first logged at each step before the last one."""
         self._ended_at = time.perf_counter()
+        self._has_thinned, self._is_timed = False, self._updates.timing
+        self._is_bare = False
+        """Since the last step but one, the user has given nothing but a loss."""
+        self._budget.thinning.on_change = self._gap_changed
 
     def start(self, tokens: TokenRecorder) -> None:
         """Attaches the adapter, and begins the first iteration."""
@@ -82,6 +92,7 @@ class StepRecorder:
 
     def log(self, metrics: Any, step: Any, walltime: Any = None) -> None:
         began = clock = time.perf_counter()
+        self._is_bare = False
         if walltime is not None:
             clock += self._offset_of(walltime)
         plain = type(metrics) is dict
@@ -121,17 +132,21 @@ class StepRecorder:
         clock = time.perf_counter()
         guard, counter, iteration = self._guard, self._counter, self._iteration
         row, media = ({}, {}) if metrics is None else take_metrics(metrics, guard)
-        if loss is not None:
+        if type(loss) is float:
+            row[self._loss_name] = loss
+        elif loss is not None:
             take_value(row, self._loss_name, loss, guard)
         if epoch is not None:
             take_value(row, self._epoch_name, epoch, guard)
         with self._lock:
             logged = [*row, *media]
+            self._is_bare = step is None and logged == [self._loss_name] and counter.is_quiet
             if step is None:
                 step = counter.first_step(logged) if counter.last is None else counter.next
             elif type(step) is not int or not 0 <= step <= MAX_STEP:
                 step = self._checked_step(step, len(logged))
             iteration.final_step = counter.next if step is None else step
+            iteration.loss = row.get(self._loss_name)
             sample = stop = None
             try:
                 try:
@@ -157,21 +172,25 @@ class StepRecorder:
                     counter.finish(step, logged)
                     if (iteration.tokens or tokens is not None) and self._tokens:
                         self._tokens.record(step, iteration.tokens, tokens, iteration.values)
+                    thinned = self._totals.detail_gap > 1 and not iteration.light
+                    details = self._take_details() if thinned else None
                     row.update(iteration.values)
                     loss = row.get(self._loss_name)
                     if media or type(loss) is not float or not math.isfinite(loss):
                         self._emit(step, clock, row, media)
                     else:
                         self._reporter.sink.put(step, clock, row)
+                    if details:
+                        self._reporter.sink.put(step, clock, details)
                     if sample:
                         self._emit_sample(step, sample)
             finally:
                 iteration.values, iteration.examples, iteration.tokens = {}, None, None
-                iteration.training, iteration.final_step = False, None
+                iteration.training, iteration.final_step, iteration.loss = False, None, None
                 if self._reporter.postponed:
                     self._reporter.submit_postponed()
                 budget = self._budget
-                budget.advance()
+                budget.advance(clock - self._ended_at)
                 if type(epoch) is int and epoch != self._epoch:
                     self._epoch = epoch
                     budget.begin_epoch()
@@ -181,6 +200,31 @@ class StepRecorder:
                 self._totals.listener_time += time.perf_counter() - clock
         if stop:
             raise stop
+
+    def pass_on(self, loss: object) -> bool:
+        """Does what ``step`` does between two light iterations with nothing but a loss, at a third
+        of the cost. Returns False, having done nothing, if there is any more to do."""
+        clock = time.perf_counter()
+        budget, counter, iteration = self._budget, self._counter, self._iteration
+        step, seconds, pass_on = counter.next, clock - self._ended_at, iteration.pass_on
+        stays_light = budget.iteration + 1 < budget.light_until and seconds < LONG_STEP
+        if not (pass_on and stays_light and self._is_bare) or self._reporter.postponed:
+            return False
+        if (value := pass_on(loss, step)) is None:
+            return False
+        row = {self._loss_name: value, **iteration.rates}
+        if self._is_timed:
+            row[names.STEP_TIME] = seconds
+        self._reporter.sink.put(step, clock, row)
+        totals = self._totals
+        totals.examples = (totals.examples or 0) + (iteration.examples or 0)
+        iteration.examples, iteration.training = None, False
+        counter.last = self._last_step = step
+        counter.next, self._ended_at = step + 1, clock
+        budget.iteration += 1
+        totals.steps += 1
+        totals.listener_time += time.perf_counter() - clock
+        return True
 
     def step_for(self, given: Any) -> int | None:
         """The step of a file or an alert: the given one, or the last that has values. Returns
@@ -201,6 +245,7 @@ class StepRecorder:
         """Lets go of the model."""
         self.release()
         adapter, self.adapter = self.adapter, Adapter()
+        self._budget.thinning.is_possible = bool
         adapter.close()
 
     def after_fork(self) -> None:
@@ -239,6 +284,21 @@ class StepRecorder:
             values[names.STEP_TIME] = seconds
             if (waited := values.get(names.DATA_TIME)) is not None:
                 values[names.COMPUTE_TIME] = max(seconds - waited, 0.0)
+
+    def _take_details(self) -> Row:
+        """They get a row of their own, so that all losses stay in one table, in their order."""
+        values = self._iteration.values
+        details = {name: values[name] for name in values if name.startswith(names.DETAILS)}
+        self._iteration.values = {name: values[name] for name in values if name not in details}
+        return details
+
+    def _gap_changed(self, gap: int) -> None:
+        first, self._has_thinned, self._totals.detail_gap = not self._has_thinned, True, gap
+        if first:
+            step, envelope = self._reporter.step, self._reporter.envelope
+            message = _LIGHT_STEPS.format(step)
+            notice = NoticeReport(**envelope, name=names.LIGHT_STEPS, step=step, message=message)
+            self._reporter.submit(notice)
 
     def _emit(self, step: int, clock: float, row: Row, media: dict[str, Media]) -> None:
         reporter = self._reporter

@@ -25,10 +25,10 @@ class AnalysisThread:
         totals: Totals,
         *,
         analyse: Callable[[Report], None],
-        tick: Callable[[], float],
+        tick: Callable[[float], float],
     ) -> None:
-        """``analyse`` gets every report. ``tick`` is called after each turn, and returns the
-        seconds until it must be called again."""
+        """``analyse`` gets every report. ``tick`` is called after each turn, with the CPU time
+        that it took, and returns the seconds until it must be called again."""
         self._queue, self._writer, self._guard, self._totals = queue, writer, guard, totals
         self._analyse, self._tick = analyse, tick
 
@@ -38,11 +38,11 @@ class AnalysisThread:
             queue.analysis_wakeup.wait(
                 min(pause, _GATHER_SECONDS) if queue.samples_can_wait else pause
             )
-            pause = _GATHER_SECONDS
+            pause, began = _GATHER_SECONDS, time.thread_time()
             with self._guard.background:
                 queue.samples_can_wait = self._take_all()
                 if not queue.stopped:
-                    pause = self._tick()
+                    pause = self._tick(time.thread_time() - began)
             self._totals.background_time["analysis"] = time.thread_time()
 
     def _take_all(self) -> bool:

@@ -13,7 +13,7 @@ class Backpressure:
         self._soft, self._hard, self._patience, self._wake = soft, hard, patience, wake
         self._lock = threading.RLock()
         self._moved = threading.Condition(self._lock)
-        self._weight = 0
+        self._weight = self._waiters = 0
         self._stuck = False
         self.crowded = False
         """Whether a producer should call ``wait``."""
@@ -32,7 +32,8 @@ class Backpressure:
             self._weight -= weight
             self._stuck = False
             self.crowded = self._weight > self._soft
-            self._moved.notify_all()
+            if self._waiters:
+                self._moved.notify_all()
 
     def wait(self) -> None:
         """Returns once it is no longer crowded."""
@@ -40,7 +41,12 @@ class Backpressure:
             while self.crowded:
                 self._wake()
                 began = time.monotonic()
-                if not self._moved.wait(self._patience):
+                self._waiters += 1
+                try:
+                    moved = self._moved.wait(self._patience)
+                finally:
+                    self._waiters -= 1
+                if not moved:
                     # A far longer wait means a suspended process, not a stuck consumer.
                     self._stuck = time.monotonic() - began < 2 * self._patience
                     self.crowded = self._weight > self._soft and not self._stuck

@@ -53,11 +53,13 @@ class ReportQueue:
         self.incoming: deque[Entry | Job] = deque()
         self.outgoing: deque[Tables | Job] = deque()
         self.writer_wakeup, self.analysis_wakeup = Wakeup(), Wakeup()
-        self.rows = Backpressure(*_ROW_LIMITS, 1.0, self.writer_wakeup.send)
+        self.rows = Backpressure(*_ROW_LIMITS, 1.0, self._hurry_writer)
         self.jobs = Backpressure(*_JOB_LIMITS, 3.0, self.analysis_wakeup.send)
         self.tables = Backpressure(*_TABLE_LIMITS, 3.0, self.analysis_wakeup.send)
         self.writer_is_asleep = False
         """The writer thread has found nothing to do, and waits to be woken."""
+        self.is_urgent = False
+        """Something waits for the writer thread, so it must not gather more rows first."""
         self.samples_can_wait = False
         """The analysis thread will soon look again, so a sample need not wake it."""
         self.device_deadline = math.inf
@@ -107,7 +109,7 @@ class ReportQueue:
                 done.set()
 
         self.incoming.append(Job(finish, 0, is_barrier=True))
-        self.writer_wakeup.send()
+        self._hurry_writer()
         return done.wait(timeout)
 
     def close(self, deadline: float, device_deadline: float, then: Callable[[], None]) -> bool:
@@ -118,7 +120,11 @@ class ReportQueue:
 
         def finish() -> None:
             self.stopped = True
-            self.writer_wakeup.send()
+            self._hurry_writer()
             then()
 
         return self.drain(left, finish)
+
+    def _hurry_writer(self) -> None:
+        self.is_urgent = True
+        self.writer_wakeup.send()

@@ -9,7 +9,7 @@ from trainmon.listener.base.channel import Envelope
 from trainmon.listener.base.guard import Guard
 from trainmon.listener.base.rows import Entry
 from trainmon.listener.delivery.journal.writer import Journal
-from trainmon.listener.delivery.scalar_tables import Table, tabulate
+from trainmon.listener.delivery.scalar_tables import Table, one_table, tabulate
 from trainmon.reports import limits
 from trainmon.reports.base import FORMAT_VERSION, Document, Report
 from trainmon.reports.findings import DiagnosisReport
@@ -31,19 +31,17 @@ class ReportWriter:
         self._head = {"version": FORMAT_VERSION, **envelope, "type": "stats"}
 
     def write_rows(self, entries: Sequence[Entry]) -> list[Table]:
-        # Times come from the steady clock, which keeps points in order. Its offset from UTC is
-        # set again only after the machine has slept.
-        epoch = time.time() - time.perf_counter()
-        if epoch > self._epoch + 1:
-            self._epoch = epoch
         written = []
-        for tables in tabulate(entries, self._epoch, self._guard):
-            latest = max([table["times"][-1] for table in tables])
-            report = {**self._head, "time": latest, "scalars": tables}
-            if not self.journal.append(to_json(report, inf_nan_mode="strings")):
-                self._lose("scalars", sum(len(t["steps"]) * len(t["values"]) for t in tables))
+        for tables in tabulate(entries, self._fresh_epoch(), self._guard):
+            self._write_tables(tables, max([table["times"][-1] for table in tables]))
             written += tables
         return written
+
+    def write_alike(self, entries: Sequence[Entry]) -> Table | None:
+        """Writes the rows if they make one table as they are, which takes far fewer calls."""
+        if table := one_table(entries, self._fresh_epoch()):
+            self._write_tables([table], table["times"][-1])
+        return table
 
     def time_of(self, clock: float) -> float:
         """Returns the time that a row gets, given its reading of ``time.perf_counter``."""
@@ -62,6 +60,19 @@ class ReportWriter:
                 self._lose(f"{report.type} reports")
         elif not self._append(report):
             self._lose("diagnoses" if isinstance(report, DiagnosisReport) else "other reports")
+
+    def _fresh_epoch(self) -> float:
+        """Times come from the steady clock, which keeps points in order. Its offset from UTC is
+        set again only after the machine has slept."""
+        epoch = time.time() - time.perf_counter()
+        if epoch > self._epoch + 1:
+            self._epoch = epoch
+        return self._epoch
+
+    def _write_tables(self, tables: list[Table], latest: float) -> None:
+        report = {**self._head, "time": latest, "scalars": tables}
+        if not self.journal.append(to_json(report, inf_nan_mode="strings")):
+            self._lose("scalars", sum(len(t["steps"]) * len(t["values"]) for t in tables))
 
     def _write_samples(self, report: StatsReport) -> None:
         kept = self.journal.admits("tensors")

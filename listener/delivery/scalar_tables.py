@@ -1,6 +1,6 @@
 """Turns logged rows into the tables of a ``StatsReport``.
 
-They are plain data: the writer thread makes about thirty a second, with cold CPU caches, and
+They are plain data: the writer thread makes about 25 a second, with cold CPU caches, and
 pydantic models would double its cost.
 """
 
@@ -13,11 +13,12 @@ from typing import TypedDict
 
 from trainmon.listener.base.deferred import Deferred
 from trainmon.listener.base.guard import Guard, refuse
-from trainmon.listener.base.rows import Entry, Row, clean_name
+from trainmon.listener.base.rows import Entry, Row, clean_name, is_clean
+from trainmon.reports.metrics import DETAILS
 
 # Keeps a record small enough for any proxy.
 _POINTS_A_REPORT = 2048
-_COLUMNS = 512
+_COLUMNS, _FEW_POINTS = 512, 256
 _row = itemgetter(2)
 
 
@@ -45,10 +46,35 @@ def tabulate(entries: Sequence[Entry], epoch: float, guard: Guard) -> Iterator[l
                     yield [{**table, "values": dict(columns[first : first + _COLUMNS])}]
 
 
+def one_table(entries: Sequence[Entry], epoch: float) -> Table | None:
+    """The usual case of ``tabulate``: a few rows with the same names, of floats. Returns None for
+    any other. For so few, with cold caches, plain loops cost less than the builtins do."""
+    names = tuple(entries[0][2])
+    if not 0 < len(names) * len(entries) <= _FEW_POINTS or not _are_clean(names):
+        return None
+    values: dict[str, list[float]] = {}
+    for name in names:
+        values[name] = []
+    steps, times = [], []
+    for step, clock, row in entries:
+        if len(row) != len(names):
+            return None
+        steps.append(step)
+        times.append(epoch + clock)
+        for name in names:
+            if type(value := row.get(name)) is not float:
+                return None
+            values[name].append(value)
+    return {"steps": steps, "times": times, "values": values}
+
+
 def joined(tables: list[Table]) -> list[Table]:
-    """Appends each table to the one before it, in place, where their columns are the same."""
+    """Appends each table to the one before it, in place, where their columns are the same.
+
+    The figures that light steps lack come last, so that they do not part the others.
+    """
     result: list[Table] = []
-    for table in tables:
+    for table in sorted(tables, key=_has_only_details):
         if result and result[-1]["values"].keys() == table["values"].keys():
             last = result[-1]
             # The parts of a wide table share these two lists.
@@ -63,6 +89,10 @@ def joined(tables: list[Table]) -> list[Table]:
 
 def count_points(entries: Iterable[Entry]) -> int:
     return sum(map(len, map(_row, entries)))
+
+
+def _has_only_details(table: Table) -> bool:
+    return all(name.startswith(DETAILS) for name in table["values"])
 
 
 def _parts(entries: Sequence[Entry]) -> list[Sequence[Entry]]:
@@ -81,7 +111,8 @@ def _tables(entries: Sequence[Entry], epoch: float) -> list[Table]:
         groups.setdefault(tuple(entry[2]), []).append(entry)
     tables: list[Table] = []
     for names, group in groups.items():
-        _check_names(names)
+        if not _are_clean(names):
+            raise ValueError("a name has to be cleaned")
         # Row after row, so that a column is a slice. Transposing would wake the garbage collector.
         numbers = list(map(float, chain.from_iterable(map(dict.values, map(_row, group)))))
         tables.append(
@@ -95,9 +126,8 @@ def _tables(entries: Sequence[Entry], epoch: float) -> list[Table]:
 
 
 @lru_cache(maxsize=64)
-def _check_names(names: tuple[str, ...]) -> None:
-    if any(type(name) is not str or clean_name(name) != name for name in names):
-        raise ValueError("a name has to be cleaned")
+def _are_clean(names: tuple[str, ...]) -> bool:
+    return all(map(is_clean, names))
 
 
 def clean_row(row: Row, guard: Guard) -> Row:

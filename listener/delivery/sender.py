@@ -16,6 +16,9 @@ from trainmon.listener.delivery.transport import Transport
 from trainmon.reports.batch import Receipt
 
 _PAUSES = 0.3, 5.0
+# The budget can lengthen the server's pause by this factor, up to this many seconds. So a run
+# whose page is open is still sent within a second.
+_STRETCH, _LONGEST_STRETCHED = 3, 3.0
 # At exit, a server counts as down after this many failures in a row, or this long with no answer.
 _FAILURES, _SILENCE_SECONDS = 3, 2.5
 _LAST_CHANCE_SECONDS = 0.2
@@ -31,7 +34,10 @@ class Sender:
         guard: Guard,
         totals: Totals,
         on_receipt: Callable[[Receipt], None],
+        pause_after: Callable[[float], float] = lambda cost: 0.0,
     ) -> None:
+        """``pause_after`` gives the least wait after a turn that took so much CPU time."""
+        self._pause_after = pause_after
         self._journal, self._transport, self._guard = journal, transport, guard
         self._totals, self._on_receipt = totals, on_receipt
         self._batch_sender = BatchSender(
@@ -82,7 +88,7 @@ class Sender:
     def _run(self) -> None:
         backoff = Backoff()
         while not self._stopped:
-            asked, pause = self._asked, self._pause
+            asked, pause, began = self._asked, self._pause, time.thread_time()
             with self._guard.background:
                 try:
                     self._send_all(thorough=asked > self._answered)
@@ -93,7 +99,9 @@ class Sender:
                     time.sleep(error.retry_after)
                     pause -= error.retry_after
                 else:
-                    backoff, pause = Backoff(), self._pause
+                    wanted = self._pause_after(time.thread_time() - began)
+                    longest = min(_STRETCH * self._pause, _LONGEST_STRETCHED)
+                    backoff, pause = Backoff(), max(min(wanted, longest), self._pause)
                     with self._progress:
                         self._answered = asked
                         self._progress.notify_all()

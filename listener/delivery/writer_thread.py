@@ -19,8 +19,10 @@ from trainmon.listener.delivery.report_writer import ReportWriter
 from trainmon.listener.delivery.scalar_tables import Table, clean_row, count_points
 
 # Together with the wait for the interpreter lock, this keeps what `kill -9` can cost under 50 ms.
-TICK_SECONDS = 0.03
+TICK_SECONDS = 0.04
 _ASLEEP_SECONDS = 60.0
+# Rows count as rare once this many looks in a row have found those of one moment.
+_LONE_LOOKS = 3
 # How often a device is asked while a caller waits for its values.
 _POLL_SECONDS = 0.001
 _POINT_BYTES = 40
@@ -53,38 +55,51 @@ class WriterThread:
         self._queue, self._writer, self._guard = queue, writer, guard
         self._totals, self._split = totals, split
         self._waiting: deque[_Waiting | Job] = deque()
-        self._barriers = 0
+        self._barriers, self._lone_looks = 0, _LONE_LOOKS
+        self._has_paused = False
+        """The last look found that the rows had stopped coming."""
         self._looked_at = self._advanced_at = time.monotonic()
 
     def run(self) -> None:
-        while not self._queue.stopped:
+        queue, times = self._queue, self._totals.background_time
+        while not queue.stopped:
             self._sleep()
-            with self._guard.background:
+            try:
                 if not self._waiting:
                     self._advanced_at = time.monotonic()
                 self._take_incoming()
                 if self._waiting:
                     self._release_ready()
-            self._totals.background_time["writer"] = time.thread_time()
+            except Exception as error:
+                if not self._guard.background.absorbs(error):
+                    raise
+            times["writer"] = time.thread_time()
 
     def _sleep(self) -> None:
-        """Sleeps until the next row once the queue is empty, so that a slow step costs two
-        wake-ups at most."""
-        queue = self._queue
+        """A look costs far more than its rows do. So rows that come often are gathered for a whole
+        tick, and a rare one is journaled at once, which saves the look that would find nothing."""
+        queue, wait = self._queue, self._queue.writer_wakeup.wait
         # Counted from the last look. Behind a busy trainer, each system call since then has
         # waited up to 5 ms for the interpreter lock.
         due = self._looked_at + (_POLL_SECONDS if self._barriers else TICK_SECONDS)
-        if not queue.writer_wakeup.wait(due - time.monotonic()) and not self._waiting:
-            # Set before the queue is checked, so that a row which comes in between wakes us.
-            queue.writer_is_asleep = True
-            if not queue.incoming:
-                queue.writer_wakeup.wait(_ASLEEP_SECONDS)
-            queue.writer_is_asleep = False
+        often = self._lone_looks < _LONE_LOOKS
+        expects_more = (often and not self._has_paused) or self._waiting
+        if expects_more and (wait(due - time.monotonic()) or self._waiting):
+            return
+        # Set before the queue is checked, so that a row which comes in between wakes us.
+        queue.writer_is_asleep = True
+        if not queue.incoming:
+            wait(_ASLEEP_SECONDS)
+            if often and queue.incoming and type(first := queue.incoming[0]) is tuple:
+                due = time.monotonic() + TICK_SECONDS - max(time.perf_counter() - first[1], 0)
+        queue.writer_is_asleep = False
+        if not queue.is_urgent and (left := due - time.monotonic()) > 0:
+            wait(left)
 
     def _take_incoming(self) -> None:
         incoming = self._queue.incoming
         entries: list[Entry] = []
-        self._looked_at = time.monotonic()
+        self._looked_at, self._queue.is_urgent = time.monotonic(), False
         for _ in range(len(incoming)):
             item = incoming.popleft()
             if isinstance(item, Job):
@@ -93,7 +108,12 @@ class WriterThread:
                 entries = []
             else:
                 entries.append(item)
-        self._take_rows(entries)
+        if entries:
+            last = entries[-1][1]
+            span = last - entries[0][1]
+            self._lone_looks = self._lone_looks + 1 if span < TICK_SECONDS / 4 else 0
+            self._has_paused = (time.perf_counter() - last) * len(entries) > 2 * span
+            self._take_rows(entries)
 
     def _take_job(self, job: Job) -> None:
         keeps_order = job.is_barrier or isinstance(job.work, Deferred)
@@ -106,16 +126,23 @@ class WriterThread:
     def _take_rows(self, entries: list[Entry]) -> None:
         if not entries:
             return
-        points = count_points(entries)
-        with self._guard.background:
+        weight = 0
+        for entry in entries:
+            weight += len(entry[2]) + ROW_WEIGHT
+        try:
             for part in self._split(entries):
                 if not isinstance(part, list):
                     self._take_job(Job(part, 0))
+                elif not self._waiting and part and (table := self._writer.write_alike(part)):
+                    self._diagnose([table], len(part) * len(table["values"]))
                 elif self._waiting or not self._are_ready(part):
                     self._write_plain_numbers(part)
                 elif part:
                     self._diagnose(self._writer.write_rows(part), count_points(part))
-        self._queue.rows.give_back(points + ROW_WEIGHT * len(entries))
+        except Exception as error:
+            if not self._guard.background.absorbs(error):
+                raise
+        self._queue.rows.give_back(weight)
 
     def _write_plain_numbers(self, entries: list[Entry]) -> None:
         written: list[Entry] = []

@@ -24,9 +24,11 @@ from trainmon.listener.pytorch.hooks.events import Events
 from trainmon.listener.pytorch.hooks.forwards import ForwardWatcher
 from trainmon.listener.pytorch.hooks.optimizers import OptimizerWatcher
 from trainmon.listener.pytorch.hooks.seen import Seen
+from trainmon.listener.pytorch.hooks.shortcut import Shortcut
 from trainmon.listener.pytorch.hooks.skips import SkipWatcher
 from trainmon.listener.pytorch.housekeeping import LateParameters, MissingStep
 from trainmon.listener.pytorch.naming import unwrap
+from trainmon.listener.pytorch.nan.watch import NanWatch
 from trainmon.listener.pytorch.parameters import ParameterRegistry
 from trainmon.listener.pytorch.private import dynamo
 from trainmon.listener.pytorch.probe import Context, Probe
@@ -75,6 +77,7 @@ class TorchAdapter(Adapter):
             options.rules,
             models,
             optimizers,
+            keep_detail=services.budget.keep_detail,
         )
         self._registry = registry = ParameterRegistry(context, unwrapped)
         self._events = events = Events(services, context)
@@ -83,15 +86,20 @@ class TorchAdapter(Adapter):
         self._waited: int | None = None
         """For how many iterations a sample has waited for an optimizer step, if one is due."""
         iteration, reducer = services.iteration, BatchedReducer(times.aside)
-        self._forwards = ForwardWatcher(context, iteration, seen, events, times, self._start_audit)
+        self._shortcut = shortcut = Shortcut(services, context, seen, events, registry)
+        self._forwards = ForwardWatcher(
+            context, iteration, seen, events, times, shortcut, self._start_audit
+        )
         self._skips = SkipWatcher(context, registry)
         self._optimizers = OptimizerWatcher(
-            context, iteration, seen, events, times, registry, self._skips
+            context, iteration, seen, events, times, registry, self._skips, shortcut
         )
         self._activations = ActivationRecorder(context, events, reducer)
         self._weights = WeightSampler(context, reducer)
         self._wanted = options.initialization
         self._probes: list[Probe] = []
+        self._flight: NanWatch | None = None
+        self._stops = bool(options.stop_on)
 
     def describe_software(self, software: Software) -> Software:
         return description.with_torch(software, self._registry.everyone.values())
@@ -121,6 +129,7 @@ class TorchAdapter(Adapter):
         with self._services.guard:
             flight, tapes = nan.make_probes(context, self._events, self._services.iteration)
             self._probes += [flight, tapes]
+            self._flight = flight
             self._probes += spikes.make_probes(context, self._events, flight, self._spikes)
         with self._services.guard:
             self._probes += provenance.make_probes(context, self._events, self._wanted)
@@ -133,6 +142,7 @@ class TorchAdapter(Adapter):
         self._events.subscribe(self._probes)
         self._optimizers.attach()
         self._forwards.attach()
+        self._services.budget.thinning.is_possible = self._may_be_light
 
     @property
     def modules(self) -> Mapping[str, nn.Module]:
@@ -145,12 +155,14 @@ class TorchAdapter(Adapter):
 
     def add_probe(self, make: Callable[[Events], _Added]) -> _Added:
         """Call it after ``attach``. The probe's events begin with the next pass."""
+        self._shortcut.leave()
         self._probes.append(probe := make(self._events))
         self._events.subscribe(self._probes)
         return probe
 
     def replace_optimizer(self, key: str, optimizer: Optimizer) -> None:
         """Watches ``optimizer`` in place of the one that has ``key``. Call it between steps."""
+        self._shortcut.leave()
         self._optimizers.close()
         self._unwrapped.optimizers[key] = optimizer
         self._optimizers.attach()
@@ -161,7 +173,13 @@ class TorchAdapter(Adapter):
             return
         context, events = self._context, self._events
         context.iteration, context.auditing = self._services.totals.steps, audit
+        was_compiled = context.compiled_calls != dynamo.thread.calls
         context.compiled_calls = dynamo.thread.calls
+        light = self._services.budget.light
+        if self._shortcut.is_open:
+            if light and context.iteration < events.review_at and not was_compiled:
+                return
+            self._shortcut.leave()
         context.look_gap = self._services.budget.look_gap
         if sample:
             context.armed.update(context.optimizers)
@@ -174,12 +192,18 @@ class TorchAdapter(Adapter):
             self._times.wait = self._synchronize if waits else None
         if context.sampling or audit or context.iteration >= events.review_at:
             events.review()
+        light = light and not (context.sampling or audit or events.needs_norms)
+        if light != context.light:
+            context.light = self._services.iteration.light = light
+            events.switch()
         if handler := events.handlers["iteration_started"]:
             events.run(handler, keep_modes=True)
         self._times.restart()
+        if light and not was_compiled:
+            self._try_shortcut()
 
     def end_iteration(self, loss: object) -> Sample | None:
-        if gate.capturing:
+        if gate.capturing or (self._shortcut.is_open and self._shortcut.finish()):
             return None
         seen, forwards, events = self._seen, self._forwards, self._events
         sample: Sample | None = None
@@ -203,6 +227,7 @@ class TorchAdapter(Adapter):
         return sample
 
     def profile(self, steps: int) -> None:
+        self._shortcut.leave()
         for probe in self._probes:
             if start := getattr(probe, "start_profile", None):
                 start(steps)
@@ -210,19 +235,36 @@ class TorchAdapter(Adapter):
         self._events.review()
 
     def fail(self, error: BaseException) -> None:
+        self._shortcut.leave()
         self._synchronize()  # With a deadline, because the probes will read the device.
         self._events.wake_all()
         self._events.run(self._events.emit, "failed", error, keep_modes=True)
 
     def mute(self) -> None:
         self._events.muted = True
+        self._shortcut.drop()
 
     def close(self) -> None:
+        self._shortcut.leave()
         self._optimizers.close()
         self._events.run(self._forwards.close, keep_modes=True)
         self.mute()  # A graph that the user has kept still holds hooks of ours.
         self._events.wake_all()
         self._events.run(self._events.emit, "close", keep_modes=True)
+
+    def _may_be_light(self) -> bool:
+        """Not where the user has asked for a look at every step, or a library takes the norms."""
+        context = self._context
+        asked = context.hunts_nans or self._stops or self._mode != "sequential"
+        return not (asked or context.layout)
+
+    def _try_shortcut(self) -> None:
+        flight, context = self._flight, self._context
+        alone = self._events.awake == (flight,) and len(context.optimizers) == 1
+        plain = alone and not self._optimizers.nests
+        if plain and flight and flight.can_wait and (entry := self._forwards.only_entry()):
+            mild = self._services.budget.thinning.is_mild
+            self._events.run(self._shortcut.open, flight, entry, self._optimizers.hook_after, mild)
 
     def _subjects(self) -> set[int]:
         models = (unwrap(model) for model in self._context.models.values())

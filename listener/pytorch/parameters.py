@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,13 +17,15 @@ from trainmon.reports import limits
 from trainmon.reports.base import clean_text
 
 _parameters_of = operator.itemgetter("params")
+# A model of few and small parameters has them all as witnesses.
+_WITNESSES, _FEW, _SMALL = 3, 16, 4096
 _UNKNOWN_VERSION = (
     "Parameters, gradients and updates are not recorded, because trainmon cannot read this version "
     "of DeepSpeed or FSDP ({})."
 )
 
 
-@dataclass(slots=True)
+@dataclass
 class Members:
     """An optimizer's parameters, in the model's order."""
 
@@ -31,6 +34,18 @@ class Members:
     group_sizes: list[int]
     scale: Tensor | None = None
     """What a library has left the gradients multiplied by."""
+
+    @cached_property
+    def witnesses(self) -> list[Tensor]:
+        """A few small parameters, from the first layer to the last. A non-finite value in the
+        backward pass spreads to the gradients of all layers before it, so these show it."""
+        trained = [each for each in self.parameters if each.requires_grad and holds_data(each)]
+        if len(trained) <= _FEW and sum(map(Tensor.numel, trained)) <= _FEW * _SMALL:
+            return trained
+        small = [each for each in trained if each.numel() <= _SMALL]
+        if len(small) <= _WITNESSES:
+            return small or sorted(trained, key=Tensor.numel)[:1]
+        return [small[at * (len(small) - 1) // (_WITNESSES - 1)] for at in range(_WITNESSES)]
 
 
 class ParameterRegistry:

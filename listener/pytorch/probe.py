@@ -54,6 +54,8 @@ class Context:
     """Whether this iteration is audited: probes may look at the batch, the loss and the optimizer.
     A validation pass can turn it on in the middle of an iteration. Audits are charged to the
     same budget as samples."""
+    light: bool = False
+    """Whether this iteration is light: an ``Update`` has no norms, and no phase is timed."""
     look_gap: int = 0
     """The budget's: 0 if it allows looks that it has not planned, or else the gap between them."""
     armed: set[str] = field(default_factory=set)
@@ -76,8 +78,17 @@ class Context:
     """What probes and audits have measured in this iteration. It joins the iteration's sample."""
     on_loss: Callable[[Any], None] | None = None
     """Gets each ``Call`` of one of torch's loss functions that the audits see."""
+    keep_detail: Callable[[], None] = lambda: None
+    """Says that something has gone wrong, so that the next iterations are not light."""
     compiled_calls: int = 0
     """How often the training thread had entered compiled code when this iteration began."""
+
+    @property
+    def hunts_nans(self) -> bool:
+        """Whether the user has asked for all that can be found out about a bad step."""
+        executor = self.executor
+        panics = executor.panic_on_nan or executor.panic_on_infinity
+        return bool(panics or executor.reproduction_dir is not None or executor.replay == "on")
 
     @property
     def ran_compiled(self) -> bool:
@@ -113,13 +124,16 @@ class Update:
     """The optimizer's parameters that have a gradient, in the model's order."""
     parameters: list[Tensor]
     norms: list[float] | Tensor | None
-    """Their unscaled gradient norms: a tensor if they are on a device, None if switched off."""
+    """Their unscaled gradient norms: a tensor if they are on a device, None if not taken."""
     scale: Tensor | None
     """What ``.grad`` is still multiplied by: a fused optimizer unscales it itself."""
     found_inf: Tensor | None
     """Non-zero if a GradScaler has told a fused optimizer to skip this step. On the CPU such a
     step raises no event at all."""
     sampled: bool
+    witnesses: tuple[list[str], Tensor] | None = None
+    """In a light iteration on a device, the names and norms of a few gradients. On the host, such
+    an iteration gets all ``norms`` if one of these is not finite."""
 
 
 class Probe:
@@ -133,6 +147,10 @@ class Probe:
     audits: ClassVar[bool] = False
     """Whether an audited iteration wakes this probe. It misses ``iteration_started`` when the
     audit begins with a validation pass, so it should read ``context.auditing`` in each event."""
+    in_light_iterations: ClassVar[bool] = True
+    """False for a probe whose work a light iteration does without."""
+    needs_norms: ClassVar[bool] = False
+    """No iteration is light while such a probe is awake."""
 
     def rest(self) -> float:
         """Returns for how many iterations the probe needs no events, counting the next one.

@@ -21,6 +21,7 @@ class SystemMonitor:
         self._gpus = GpuMonitor()
         self._collections, self._gc_time, self._gc_began = 0, 0.0, 0.0
         self._began = self._read_at = time.perf_counter()
+        self._has_thinned = False
         self._counters = self._read_counters()
         if updates.garbage_collection:
             hide_from_compiler(self._on_collection)  # A collection may start in compiled code.
@@ -61,6 +62,7 @@ class SystemMonitor:
         counters: dict[str, float] = {}
         if self._updates.performance:
             counters["steps_per_second"] = self._totals.steps
+            counters["listener_recent_percent"] = 100 * self._totals.cost
             if self._totals.examples is not None:
                 counters["examples_per_second"] = self._totals.examples
         if not self._updates.system:
@@ -91,13 +93,14 @@ class SystemMonitor:
 
     def _performance(self, now: float) -> dict[str, float]:
         totals = self._totals
-        background = sum(totals.background_time.copy().values())
+        self._has_thinned |= totals.detail_gap > 1
         return {
             "steps": totals.steps,
             **({} if totals.examples is None else {"examples": totals.examples}),
             "listener_time": totals.listener_time,
-            "listener_background_time": background,
-            "listener_cost_percent": 100
-            * (totals.listener_time + background)
-            / (now - self._began),
+            "listener_background_time": totals.background,
+            **({"listener_device_time": totals.device_time} if totals.device_time else {}),
+            "listener_cost_percent": 100 * totals.cost / (now - self._began),
+            "listener_budget_percent": 100 * self._updates.budget,
+            **({"listener_detail_gap": totals.detail_gap} if self._has_thinned else {}),
         }

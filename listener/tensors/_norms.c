@@ -35,15 +35,15 @@ enum { DLPACK_CPU = 1, DLPACK_FLOAT = 2, DLPACK_PINNED = 3 };
 #if defined(__x86_64__) && defined(__GLIBC__)
 __attribute__((target_clones("avx2", "default")))
 #endif
-static double row_squares(const float *values, int count)
+static double row_squares(const float *values, Py_ssize_t count)
 {
     /* Independent partial sums, which the compiler keeps in several vector registers. */
     float lanes[LANES] = {0};
-    int at = 0;
+    Py_ssize_t at = 0;
     for (; at + LANES <= count; at += LANES) {
         FETCH_AHEAD(values + at);
         FETCH_AHEAD(values + at + LANES / 2);
-        for (int lane = 0; lane < LANES; lane++)
+        for (Py_ssize_t lane = 0; lane < LANES; lane++)
             lanes[lane] += values[at + lane] * values[at + lane];
     }
     double sum = 0;
@@ -53,7 +53,7 @@ static double row_squares(const float *values, int count)
     if (!(sum > 1e-25 && sum < 1e35))
         sum = 0, at = 0;
 #pragma omp simd reduction(+ : sum)
-    for (int rest = at; rest < count; rest++)
+    for (Py_ssize_t rest = at; rest < count; rest++)
         sum += (double)values[rest] * values[rest];
     return sum;
 }
@@ -62,7 +62,7 @@ static double norm(const float *values, int64_t count)
 {
     double sum = 0;
     for (int64_t at = 0; at < count; at += ROW)
-        sum += row_squares(values + at, (int)Py_MIN(ROW, count - at));
+        sum += row_squares(values + at, (Py_ssize_t)Py_MIN(ROW, count - at));
     return sqrt(sum);
 }
 

@@ -187,6 +187,27 @@ def gradient_norms(gradients: Sequence[Tensor]) -> list[float] | Tensor:
     return reductions.norms([g if _is_plain(g) else stored_values(g)[0] for g in gradients])
 
 
+def have_finite_gradients(parameters: list[Tensor]) -> bool:
+    """Whether all their gradients are there, on the host and finite.
+
+    It runs with cold CPU caches, where a plain loop costs less than ``map`` and ``sum``.
+    """
+    total = 0.0
+    for parameter in parameters:
+        gradient, norm = parameter.grad, None
+        if _norms and type(gradient) is Tensor:
+            try:  # noqa: SIM105
+                norm = _norms.float32_norm(to_dlpack(gradient))
+            except (BufferError, RuntimeError, TypeError):  # It is not dense.
+                pass
+        if norm is None:
+            if gradient is None or not on_host(gradient):
+                return False
+            norm = _host_norm(gradient)
+        total += norm
+    return total < math.inf
+
+
 def fetch_norms(norms: list[float] | Tensor) -> Deferred[list[float]]:
     """Starts a copy of what ``gradient_norms`` has returned."""
     if isinstance(norms, list):

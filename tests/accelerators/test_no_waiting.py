@@ -9,6 +9,7 @@ from tests.accelerators.stand_in import HostRead
 from tests.pytorch.test_tokens import Gpt, padded
 from tests.support.training import EVERY_STEP, mlp, one_step, tensor_history
 from trainmon import StatsUpdateConfiguration
+from trainmon.listener.core import thinning
 from trainmon.listener.tensors.measure import fetch
 from trainmon.selftest.training import Training
 
@@ -128,3 +129,34 @@ def test_tokens_are_counted_without_a_read(server, listen, accelerator, keeps_up
     assert server.points(listener.run_id, "trainmon/tokens_with_padding")[1] == (6, 42)
     seconds = server.points(listener.run_id, "trainmon/step_time")[1][1]
     assert server.points(listener.run_id, "trainmon/tokens_per_second")[1] == (6, 16 / seconds)
+
+
+def test_light_steps_read_nothing_and_still_date_a_nan(server, listen, accelerator, monkeypatch):
+    monkeypatch.setattr(thinning, "FIRST_DETAILED", 20)
+    monkeypatch.setattr(thinning, "_SHORT_STEP", 10)
+    monkeypatch.setattr("trainmon.listener.core.budget.LONG_STEP", 10)
+    monkeypatch.setattr("trainmon.selftest.training.OVERFLOW", 45)
+    training = Training(torch.device("cpu"), scaled=True, fused=True)
+    updates = StatsUpdateConfiguration(budget=1e-5, reporting_frequency=1000)
+    with accelerator.no_reads():
+        listener = listen(training.model, training.optimizer, updates=updates)
+        for _ in range(60):
+            training.step(listener)
+    assert listener.flush(60)
+    assert server.points(listener.run_id, "trainmon/skipped") == [(45, 1)]
+    assert len(server.points(listener.run_id, "loss")) == 60
+    assert 20 < len(server.points(listener.run_id, "trainmon/grad_norm")) < 50
+    assert not server.get(f"runs/{listener.run_id}/incidents")["incidents"]
+
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with accelerator.no_reads():
+        listener = listen(model, optimizer, updates=updates)
+        for step in range(60):
+            hook = next(model.parameters()).register_hook(lambda g, bad=step == 55: g / (not bad))
+            listener.step(one_step(model, optimizer))
+            hook.remove()
+    listener.close()
+    assert 55 not in dict(server.points(listener.run_id, "trainmon/grad_norm"))
+    (incident,) = server.get(f"runs/{listener.run_id}/incidents")["incidents"]
+    assert (incident["step"], incident["trigger"]) == (55, "gradients")

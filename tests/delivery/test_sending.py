@@ -10,17 +10,17 @@ from tests.support.journals import journals, plain, sync, write_journal
 from tests.support.reports import Writer
 from trainmon import Client
 from trainmon.listener.delivery import batch_sender
-from trainmon.storage.store import Store
+from trainmon.storage import store
 
 
 def record_ingests(monkeypatch, events, describe):
-    ingest = Store.ingest
+    ingest = store.ingest
 
-    def recording(store, batch, *rest, **named):
-        events.append(describe(batch))
-        return ingest(store, batch, *rest, **named)
+    def recording(database, recent, batches, *rest):
+        events.extend(map(describe, batches))
+        return ingest(database, recent, batches, *rest)
 
-    monkeypatch.setattr(Store, "ingest", recording)
+    monkeypatch.setattr(store, "ingest", recording)
 
 
 def test_sync_without_a_server_stores_one_batch_for_each_move_of_the_bar(data_dir, monkeypatch):

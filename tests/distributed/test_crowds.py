@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -38,7 +39,9 @@ def test_ranks_that_all_send_at_once_and_twice_have_each_point_once(any_server):
         ) as client:
             await asyncio.gather(*(rank(client, worker) for worker in range(80)))
 
-    asyncio.run(job())
+    # Once a test has used the browser, this thread has Playwright's event loop.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(asyncio.run, job()).result()
     for worker in range(80):
         stored = any_server.points(run, "loss", worker=worker, superseded=True)
         assert stored == [(step, worker) for step in range(2)]

@@ -55,14 +55,14 @@ def make_step(layers, listen=None, *, clips=False):
 
 
 @pytest.mark.parametrize(("layers", "clips"), [(3, False), (12, False), (12, True)])
-def test_an_ordinary_step_adds_under_60_python_calls(listen, layers, clips):
+def test_an_ordinary_step_adds_under_65_python_calls(listen, layers, clips):
     if measure._norms is None:
         pytest.skip("Installed without a C compiler")
     added = calls_in(make_step(layers, listen, clips=clips))
     added -= calls_in(make_step(layers, clips=clips))
     listing = "\n".join(f"{n} {name}" for name, n in added.items())
     in_torch = sum(n for (file, _), n in added.items() if file.startswith(torch.__path__[0]))
-    assert 10 < added.total() - in_torch < 60, listing
+    assert 10 < added.total() - in_torch < 65, listing
     assert in_torch < 10, listing
 
 

@@ -253,7 +253,7 @@ def test_it_prints_one_line_and_loads_no_server_or_framework(server, data_dir):
 def test_our_own_errors_are_logged_once_and_counted_or_in_strict_mode_raised(
     server, listen, monkeypatch, caplog
 ):
-    monkeypatch.setattr(budget.Budget, "advance", lambda self: 1 / 0)
+    monkeypatch.setattr(budget.Budget, "advance", lambda self, seconds: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         listen().step(1.0)
     monkeypatch.setenv("TRAINMON_STRICT", "0")

@@ -46,6 +46,13 @@ BACKWARD_TIME = "trainmon/backward_time"
 OPTIMIZER_TIME = "trainmon/optimizer_time"
 VALIDATION_TIME = "trainmon/validation_time"
 """The part of the compute time spent in and between forward passes that were not training."""
+DETAILS = (
+    GRADIENT_NORM, DATA_TIME, COMPUTE_TIME, FORWARD_TIME, BACKWARD_TIME, OPTIMIZER_TIME,
+    VALIDATION_TIME,
+)  # fmt: skip
+"""A light step has no metric whose name begins with one of these."""
+LIGHT_STEPS = "light steps"
+"""The topic of the notice which says that a run has such steps."""
 
 TOTAL_STEPS, STEPS_DONE, SECONDS_LEFT = "total_steps", "steps_done", "seconds_left"
 PROGRESS = {
@@ -74,9 +81,17 @@ SYSTEM = {
     "examples_per_second": "Examples a second",
     "listener_time": "Seconds that trainmon took in the training thread, in total",
     "listener_background_time": "CPU seconds of trainmon's own threads, in total",
-    "listener_cost_percent": "Both of these, in percent of the time since the start",
+    "listener_cost_percent": "All that trainmon took, in percent of the time since the start",
+    "listener_recent_percent": "The same since the last reading",
+    "listener_budget_percent": "What it was allowed",
 }
 """The keys of ``StatsReport.system``, with their meaning."""
+
+COST = {
+    "listener_device_time": "Seconds that an accelerator spent on trainmon's samples, in total",
+    "listener_detail_gap": "One step in this many has gradient norms and phase times",
+}
+"""Further keys of ``StatsReport.system``, in runs on CUDA and in those with light steps."""
 
 GPU = {
     "utilization": "Share of the time in which a kernel of any process ran, in percent",

@@ -66,9 +66,10 @@ class Journal(Stream):
                 self._write_held()
             if self._held_bytes > HELD_BYTES and not vital:
                 return False
-            self._held.append(Record(self.count, payload))
-            self._held_bytes += len(payload)
-            self._write_held()
+            record = Record(self.count, payload)
+            if self._held or not self._write(record):
+                self._held.append(record)
+                self._held_bytes += len(payload)
             self.count += 1
             return True
 
@@ -131,12 +132,22 @@ class Journal(Stream):
     def _write_held(self) -> None:
         while self._held and self._held[0].number < self.next:
             self._held_bytes -= len(self._held.popleft().payload)
-        if time.monotonic() < self._retry_at:
-            return
+        while self._held and self._write(self._held[0]):
+            self._held_bytes -= len(self._held.popleft().payload)
+
+    def _write(self, record: Record) -> bool:
+        """Returns False if the disk fails, or has just failed."""
+        if self._file is None and time.monotonic() < self._retry_at:
+            return False
         try:
-            while self._held:
-                self._write(self._held[0])
-                self._held_bytes -= len(self._held.popleft().payload)
+            file = self._file
+            if file is None or self._segment_bytes >= SEGMENT_BYTES:
+                file = self._open_segment(record.number)
+            data = records.encode(record)
+            self._segment_bytes += len(data)
+            self._disk_bytes += len(data)
+            while data:
+                data = data[file.write(data) :]
         except OSError as error:
             # What follows a torn record goes into a new segment.
             self._close_segment()
@@ -148,20 +159,17 @@ class Journal(Stream):
                     "memory for the disk or the server.",
                     error,
                 )
+            return False
+        return True
 
-    def _write(self, record: Record) -> None:
+    def _open_segment(self, first: int) -> FileIO:
         if not self._created:
             self._create()
-        if self._file is None or self._segment_bytes >= SEGMENT_BYTES:
-            self._close_segment()
-            self._file = FileIO(self.path / segment_name(record.number), "w")
-            self._unsynced.add(self.path)  # Syncing a file does not sync its name.
-            self._segment_bytes = 0
-        data = memoryview(records.encode(record))
-        self._segment_bytes += len(data)
-        self._disk_bytes += len(data)
-        while data:
-            data = data[self._file.write(data) :]
+        self._close_segment()
+        self._file = FileIO(self.path / segment_name(first), "w")
+        self._unsynced.add(self.path)  # Syncing a file does not sync its name.
+        self._segment_bytes = 0
+        return self._file
 
     def _create(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -36,6 +36,8 @@ class Events:
         """The iteration at which a resting probe wants to be asked again."""
         self.handlers: dict[str, _Handler | None] = {}
         """For each event, one function that calls all probes that are awake, or None."""
+        self.awake: tuple[Probe, ...] = ()
+        """The probes that get events now."""
         self.subscribe(())
 
     def subscribe(self, probes: Sequence[Probe]) -> None:
@@ -48,6 +50,9 @@ class Events:
     def wake_all(self) -> None:
         """Every probe gets every event, until the next ``review``."""
         self._rests, self.review_at = dict.fromkeys(self._rests, 0), 0.0
+        self._unrested = self._probes, self._probes
+        """The probes that do not rest, and those of them that light iterations keep."""
+        self.needs_norms = True
         self._listen(self._probes)
 
     def review(self) -> None:
@@ -61,9 +66,14 @@ class Events:
         self.review_at = (
             now + 1 if auditing else min(filter(math.isfinite, rests.values()), default=math.inf)
         )
-        self._listen(
-            tuple(p for p in self._probes if rests.get(p, 0) <= now or (auditing and p.audits))
-        )
+        awake = tuple(p for p in self._probes if rests.get(p, 0) <= now or (auditing and p.audits))
+        self._unrested = awake, tuple(p for p in awake if p.in_light_iterations)
+        self.needs_norms = any(p.needs_norms for p in awake)
+        self.switch()
+
+    def switch(self) -> None:
+        """Call it when ``context.light`` has changed."""
+        self._listen(self._unrested[self._context.light and not self._context.auditing])
 
     def emit(self, name: str, *arguments: Any) -> None:
         """Code that runs at every step calls ``handlers[name]`` itself, to save this call."""
@@ -141,7 +151,7 @@ class Events:
     def _listen(self, awake: tuple[Probe, ...]) -> None:
         if awake not in self._handlers_of:
             self._handlers_of[awake] = {name: self._handler(awake, name) for name in EVENTS}
-        self.handlers = self._handlers_of[awake]
+        self.awake, self.handlers = awake, self._handlers_of[awake]
 
     def _handler(self, awake: tuple[Probe, ...], name: str) -> _Handler | None:
         """A lone probe is called directly, so its error ends the hook. Emit events last."""

@@ -14,6 +14,7 @@ from trainmon.listener.pytorch.containers import differentiable, tensors_in
 from trainmon.listener.pytorch.hooks import timeline
 from trainmon.listener.pytorch.hooks.events import Events
 from trainmon.listener.pytorch.hooks.seen import Seen
+from trainmon.listener.pytorch.hooks.shortcut import Entry, Shortcut
 from trainmon.listener.pytorch.private import core, dynamo
 from trainmon.listener.pytorch.probe import Context, Forward
 
@@ -31,10 +32,11 @@ class ForwardWatcher:
         seen: Seen,
         events: Events,
         times: timeline.Timeline,
+        shortcut: Shortcut,
         start_audit: Callable[[], None],
     ) -> None:
         self._context, self._iteration, self._seen = context, iteration, seen
-        self._events, self._times = events, times
+        self._events, self._times, self._shortcut = events, times, shortcut
         self._start_audit = start_audit
         # By `module.training`: how many iterations have had a validation pass, and the last one.
         self._validations = {True: (0, -1), False: (0, -1)}
@@ -83,6 +85,23 @@ class ForwardWatcher:
         if opened := self.open.get(get_ident()):
             self._ended(opened[0], (), None)
 
+    def only_entry(self) -> Entry | None:
+        """The model, if the loop calls it and no other module is hooked."""
+        if len(self._entries) > 1 or self._depth or self._in_doubt or self.unseen or self.open:
+            return None
+        entries = next(iter(self._entries.values()), [])
+        if len(entries) != 1 or entries[0][1] not in self._context.models.values():
+            return None
+        return Entry(*entries[0], self.follow, self._hooks.switch_after)
+
+    def follow(self, forward: Forward, output: object) -> None:
+        """Hooks the gradient of each tensor in a pass's output."""
+        plain = type(output) is Tensor and not output.is_nested
+        outputs: list[Any] = [output] if plain else differentiable(output)
+        for index, tensor in enumerate(outputs):
+            if tensor.grad_fn is not None:
+                core.on_gradient(tensor, partial(self._on_gradient, forward, index))
+
     def close(self) -> None:
         for hooks in (self._hooks, self._deeper, *self._in_doubt.values()):
             hooks.remove()
@@ -107,8 +126,9 @@ class ForwardWatcher:
             compiled = any(map(core.is_compiled, naming.wrappings(module)))
             # FSDP2 gathers the weights in a hook of its own. That time is no wait for data.
             sharded = any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
-            hooks.before(module, wrap(partial(self._started, key, name, compiled)), first=sharded)
-            hooks.after(module, wrap(self._ended))
+            started = wrap(partial(self._started, key, name, compiled))
+            hooks.before(module, self._shortcut.before_forward(started), first=sharded)
+            hooks.after(module, self._shortcut.after_forward(wrap(self._ended)))
 
     def _started(
         self, key: str, name: str, compiled: bool, module: nn.Module, args: Any, kwargs: Any
@@ -169,11 +189,7 @@ class ForwardWatcher:
         if forward is None:
             return
         forward.ran_compiled = ran_compiled
-        plain = type(output) is Tensor and not output.is_nested
-        outputs: list[Any] = [output] if plain else differentiable(output)
-        for index, tensor in enumerate(outputs):
-            if tensor.grad_fn is not None:
-                core.on_gradient(tensor, partial(self._on_gradient, forward, index))
+        self.follow(forward, output)
         try:
             if handler := self._events.handlers["forward_ended"]:
                 handler(forward, output)

@@ -17,8 +17,9 @@ from trainmon.listener.pytorch.description import learning_rate_metric
 from trainmon.listener.pytorch.hooks import timeline
 from trainmon.listener.pytorch.hooks.events import Events
 from trainmon.listener.pytorch.hooks.seen import Seen
+from trainmon.listener.pytorch.hooks.shortcut import Shortcut
 from trainmon.listener.pytorch.hooks.skips import SkipWatcher
-from trainmon.listener.pytorch.parameters import ParameterRegistry
+from trainmon.listener.pytorch.parameters import Members, ParameterRegistry
 from trainmon.listener.pytorch.private import core, dynamo
 from trainmon.listener.pytorch.probe import Context, Update
 from trainmon.listener.tensors.measure import fetch, gradient_norms, on_host
@@ -39,25 +40,28 @@ class OptimizerWatcher:
         times: timeline.Timeline,
         registry: ParameterRegistry,
         skips: SkipWatcher,
+        shortcut: Shortcut,
     ) -> None:
         self._context, self._iteration, self._seen = context, iteration, seen
         self._events, self._times, self._registry, self._skips = events, times, registry, skips
+        self._shortcut = shortcut
+        self.nests = False
+        """Whether a step has called another, as a subclass's may."""
         self._unhook: list[Callable[[], None]] = []
         self._update: Update | None = None
-        executor = context.executor
-        self._needs_norms = (
-            context.updates.gradient_norm
-            or executor.panic_on_nan
-            or executor.panic_on_infinity
-            or executor.replay == "on"
-            or executor.reproduction_dir is not None
-        )
+        self._after_hook = events.wrap(self._after)
+        self._needs_norms = context.updates.gradient_norm or context.hunts_nans
 
     def attach(self) -> None:
         wrap = self._events.wrap
         for key, optimizer in self._context.optimizers.items():
-            before, after = wrap(partial(self._before, key)), wrap(self._after)
-            self._unhook.append(core.hook_steps(optimizer, before, after))
+            before = self._shortcut.before_step(wrap(partial(self._before, key)))
+            self._unhook.append(core.hook_steps(optimizer, before, self._after_hook))
+
+    def hook_after(self, on: bool) -> None:
+        """Pauses the hooks after the optimizers' steps, or resumes them."""
+        for optimizer in self._context.optimizers.values():
+            core.switch_after_step(optimizer, self._after_hook, on)
 
     def note_missing_step(self, *, had_backward: bool) -> None:
         """For an iteration in which no watched optimizer has stepped."""
@@ -77,6 +81,7 @@ class OptimizerWatcher:
     def _before(self, key: str, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._seen.step_depth += 1
         if self._seen.step_depth > 1:
+            self.nests = True
             return None
         self._update = None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -127,8 +132,11 @@ class OptimizerWatcher:
             kept = list(map(is_not, gradients, repeat(None)))
             names, parameters = list(compress(names, kept)), list(compress(parameters, kept))
             gradients = list(compress(gradients, kept))
-        norms = None
-        if self._needs_norms:
+        norms = witnesses = None
+        needs_norms = self._needs_norms
+        if needs_norms and context.light:
+            needs_norms, witnesses = self._check_witnesses(members, found_inf)
+        if needs_norms:
             norms = gradient_norms(gradients)
             if type(norms) is list and scale is None and found_inf is None:
                 total: Any = math.hypot(*norms)
@@ -141,7 +149,9 @@ class OptimizerWatcher:
                     name, unclipped = context.unclipped.pop(key)
                     self._iteration.values[name] = unclipped
         sampled = key in context.armed
-        update = Update(key, optimizer, names, parameters, norms, scale, found_inf, sampled)
+        update = Update(
+            key, optimizer, names, parameters, norms, scale, found_inf, sampled, witnesses
+        )
         seen.stepped = True
         seen.sampled_step |= sampled
         # A stop that is raised here leaves through the optimizer, which skips our second hook.
@@ -161,6 +171,23 @@ class OptimizerWatcher:
             self._context.backward_passes = 0
             if handler := self._events.handlers["after_update"]:
                 handler(update)
+
+    def _check_witnesses(
+        self, members: Members, found_inf: Tensor | None
+    ) -> tuple[bool, tuple[list[str], Tensor] | None]:
+        """Returns whether all norms are needed after all, and the witnesses' if on a device."""
+        present = [each for each in members.witnesses if each.grad is not None]
+        norms = gradient_norms(list(map(_gradient, present)))
+        if isinstance(norms, list):
+            return not (norms and math.isfinite(sum(norms))), None
+        if found_inf is not None:
+            self._record_skip(found_inf)
+        return False, ([self._registry.names[id(each)] for each in present], norms)
+
+    def _record_skip(self, found_inf: Tensor) -> Deferred[float | None]:
+        skipped = fetch(found_inf).then(lambda flag: 1.0 if flag.item() else None)
+        self._context.channel.record(metrics.SKIPPED, skipped)
+        return skipped
 
     def _record_rates(self, key: str, optimizer: Optimizer) -> None:
         if self._context.updates.learning_rates:
@@ -184,6 +211,5 @@ class OptimizerWatcher:
         total = fetch(norms).then(lambda copy: math.hypot(*copy.tolist()))
         if found_inf is None:
             return norms, total
-        skipped = fetch(found_inf).then(lambda flag: 1.0 if flag.item() else None)
-        self._context.channel.record(metrics.SKIPPED, skipped)
+        skipped = self._record_skip(found_inf)
         return norms, Deferred(lambda: None if skipped() else total(), [skipped, total])

@@ -57,6 +57,8 @@ class Timeline:
 
     def enter(self, phase: str | None) -> None:
         """Ends the current phase and begins ``phase``. None is the user's own code."""
+        if self._context.light:
+            return
         if self._on_device:
             self._on_device.enter(phase)
         now = time.perf_counter() - self._events.spent
@@ -78,7 +80,10 @@ class Timeline:
 
     def finish(self, *, saw_forward: bool) -> None:
         """Records the iteration's phases, as the device saw them."""
-        if self._phase or self._on_device or self.wait:
+        if self._context.light:
+            if self._on_device:
+                self._on_device.enter(None)  # The step's time is still the device's.
+        elif self._phase or self._on_device or self.wait:
             self.enter(None)
         if not self._wanted:
             return
@@ -99,4 +104,4 @@ class Timeline:
         self._device, self._on_device = device, None
         self._services.totals.on_mps = device is not None and device.type == "mps"
         if device is not None and device.type in _WITH_EVENTS:
-            self._on_device = DeviceTimes(device, self._services.budget.charge)
+            self._on_device = DeviceTimes(device, self._services.budget.charge_device)

@@ -10,9 +10,6 @@ from trainmon.listener.pytorch.probe import Context
 def make_probes(
     context: Context, events: Events, iteration: Iteration
 ) -> tuple[NanWatch, LossRecorder]:
-    executor = context.executor
-    panics = executor.panic_on_nan or executor.panic_on_infinity
-    asked = panics or executor.reproduction_dir is not None or executor.replay == "on"
-    tapes = LossRecorder(context, events, every_step=bool(asked))
+    tapes = LossRecorder(context, events, every_step=context.hunts_nans)
     # The recorder comes last, because it lets go of a step's tensors when the step ends.
     return NanWatch(context, tapes, iteration), tapes

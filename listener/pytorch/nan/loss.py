@@ -120,7 +120,8 @@ class LossSearch:
     def _variables(self) -> list[Tensor]:
         """The tensors that the user's running functions can reach in a few steps, nearest first."""
         waiting: deque[tuple[Any, int]] = deque()
-        frame: types.FrameType | None = sys._getframe()
+        # The frame of `cached_property` would pass for the user's, and it holds our own tensors.
+        frame: types.FrameType | None = sys._getframe(2)
         while frame is not None:
             if is_users(frame):
                 waiting.extend((value, 0) for value in list(frame.f_locals.values()))
@@ -186,11 +187,11 @@ class LossSearch:
                     return fault
         if fault.output and values.level(gradients[fault.output[2]]):
             return fault  # A weight in the loss, or a random number, may have changed since.
-        return (
-            fault
-            if not self._gradients and values.level(loss) == values.level(self._loss)
-            else None
-        )
+        if self._gradients:
+            return None
+        if math.isfinite(self._loss) and any(each.output_unseen for each in self._passes):
+            return fault if any(map(values.level, gradients.values())) else None
+        return fault if values.level(loss) == values.level(self._loss) else None
 
 
 def _blame(forward: Birth | None, backward: Birth | None) -> Birth | None:

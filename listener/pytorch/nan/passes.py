@@ -67,6 +67,8 @@ class Pass:
     abridged: tuple[int, ...] = ()
     """The gradients of which only the extremes were kept."""
     backpropagated = False
+    output_unseen = False
+    """It ran in a light iteration, which kept neither its output nor the gradient of that."""
     carried = False
     """It belongs to an earlier iteration, whose gradients may still be accumulating."""
     holdings: Holdings | None = None
@@ -120,6 +122,15 @@ class Pass:
                 return
             kept = excerpt(kept).clone()  # A view would keep all of its base alive.
         self._output, self.output_is_whole = (kept, version_of(kept)), only and small
+
+    def has_drawn(self) -> bool:
+        """Whether the host's generator has moved since the pass began."""
+        return CPU in self.rng and not torch.equal(self.rng[CPU], _host_rng_state())
+
+    def backdate(self, rng: Tensor | None, version: int) -> None:
+        """For a pass on the host, without autocast, that began some time ago."""
+        self.rng, self.autocast = self.rng if rng is None else {CPU: rng}, _NOTHING
+        self.inputs = {key: (tensor, version) for key, (tensor, _) in self.inputs.items()}
 
     def overwritten(self) -> bool:
         """Whether the inputs are gone, or have been changed in place."""
@@ -177,14 +188,14 @@ class Passes:
         self._alive: list[weakref.ref[Pass]] = []
         """The kept passes, and those of earlier steps whose results are still on a device."""
         self._gradient_bytes = 0
-        self._copy_inputs = False
+        self.copies_inputs = False
 
     def begin(self, forward: Forward, device: torch.device | None) -> None:
         """Keeps a pass; with its ``device``, all that a replay needs."""
         if self._used:
             self._retain([each for each in self.kept if each not in self._used])
         # A new pass replaces an older one whose `Forward` had the same id.
-        self.by_forward[id(forward)] = new = Pass(forward, device, self._copy_inputs)
+        self.by_forward[id(forward)] = new = Pass(forward, device, self.copies_inputs)
         self.kept.append(new)
         self._alive = [*filter(operator.call, self._alive), weakref.ref(new)]
         if len(self._alive) > 1:
@@ -233,7 +244,7 @@ class Passes:
                 used.append(each)
                 # Copies are only worth their cost in a loop that overwrites its batches.
                 if each.overwritten():
-                    self._copy_inputs = True
+                    self.copies_inputs = True
 
     def carry_over(self) -> None:
         """Ends an iteration whose gradients an optimizer may still come for."""

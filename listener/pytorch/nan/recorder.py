@@ -25,11 +25,17 @@ MAX_LAYERS = 2000
 class Entry:
     """One optimizer's step. Until its row is ready, a field may be a copy on its way."""
 
-    __slots__ = ("names", "norms", "rates", "skipped")
+    __slots__ = ("names", "norms", "partial", "rates", "skipped")
     names: list[str]
     norms: Any
     rates: list[Any]
     skipped: Any
+    partial: bool
+    """The norms are only those of the witnesses."""
+
+    def __init__(self, names: list[str], norms: Any, rates: list[Any], skipped: Any) -> None:
+        self.names, self.norms, self.rates, self.skipped = names, norms, rates, skipped
+        self.partial = False
 
     def is_bad(self) -> bool:
         return not math.isfinite(sum(self.norms)) and not self.skipped
@@ -66,6 +72,14 @@ class Row:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
 
+    @property
+    def has_norms(self) -> bool:
+        return any(entry.norms and not entry.partial for entry in self.entries.values())
+
+
+_SoundRow = tuple[int, Any, str, list[Any]]
+"""The step, the loss, and the key and the rates of the optimizer. It becomes a row when read."""
+
 
 class Recorder:
     """Values on a device are copied without a wait, so a row may be ready some steps late."""
@@ -82,11 +96,12 @@ class Recorder:
         self._number_of_rows = 0
         self._wait, self._iteration = wait, iteration
         self._under_way: deque[Row] = deque()
-        self._history: deque[Row] = deque(maxlen=STEPS)
+        self._history: deque[Row | _SoundRow] = deque(maxlen=STEPS)
 
     def add_update(self, update: Update) -> Entry | None:
         """Returns its entry if that can be read at once, and is bad."""
-        norms: Any = update.norms
+        norms: Any
+        names, norms = update.witnesses or (update.names, update.norms)
         if type(norms) is not list:
             norms = () if norms is None else self._read(norms)
         rates = []
@@ -94,12 +109,24 @@ class Recorder:
             rate = group.get("lr")
             rates.append(rate if type(rate) is float else self._number(rate))
         skipped = None if update.found_inf is None else self._number(update.found_inf)
-        entry = Entry()
-        entry.names, entry.norms, entry.rates, entry.skipped = update.names, norms, rates, skipped
-        self.row.entries[update.key] = entry
+        entry = self.row.entries[update.key] = Entry(names, norms, rates, skipped)
+        entry.partial = update.witnesses is not None
         if callable(norms) or callable(skipped) or math.isfinite(sum(norms)):
             return None
         return None if skipped else entry
+
+    def add_sound_row(self, step: Any, loss: object, key: str, rates: list[Any]) -> bool:
+        """Adds a whole step without norms. Returns False instead if it has to be judged."""
+        sound = loss is None or (type(loss) is float and -math.inf < loss < self.loss_bar)
+        if not sound or self._number_of_rows >= self.due:
+            return False
+        self._number_of_rows += 1
+        self._history.append((step, loss, key, rates))
+        return True
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._under_way or self.row.entries)
 
     def end_row(self, step: int, loss: object, passes: Sequence[Pass]) -> Iterable[Row]:
         """Returns the rows that have to be judged now: none, in a sound step on the host."""
@@ -142,7 +169,9 @@ class Recorder:
                 row.passes, row.report = (), None
 
     def history(self) -> list[Row]:
-        return list(self._history)
+        rows = [each if isinstance(each, Row) else _expanded(*each) for each in self._history]
+        self._history = deque(rows, maxlen=STEPS)
+        return rows
 
     def _number(self, value: Any) -> Any:
         try:
@@ -173,7 +202,7 @@ def tabulate(rows: list[Row], first_hit: list[str]) -> FlightRecord:
             for group, rate in enumerate(entry.rates):
                 name = learning_rate_metric(key, group, len(entry.rates))
                 rates.setdefault(name, [None] * len(rows))[index] = rate
-            if entry.skipped:
+            if entry.skipped or (entry.partial and not entry.is_bad()):
                 continue
             for name, norm in zip(entry.names, entry.norms, strict=False):
                 layer = layer_of(name)
@@ -187,6 +216,12 @@ def tabulate(rows: list[Row], first_hit: list[str]) -> FlightRecord:
         learning_rates=rates,
         gradient_norms={layer: column for layer, column in norms.items() if layer in kept},
     )
+
+
+def _expanded(step: int, loss: Any, key: str, rates: list[Any]) -> Row:
+    row = Row()
+    row.step, row.loss, row.entries[key] = step, loss, Entry([], (), rates, None)
+    return row
 
 
 def _arrived(value: Any) -> Any:

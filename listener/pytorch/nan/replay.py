@@ -31,6 +31,7 @@ from trainmon.reports.incidents import Origin
 TOLERANCE = 1e-3
 """Compiled and uncompiled code round differently."""
 _NO_PASS = "no forward pass was seen"
+_LIGHT = "the model's own passes were finite, and a light step keeps nothing of the loss"
 
 
 class Replay:
@@ -96,6 +97,9 @@ class Replay:
         if not any(each.backpropagated for each in self._passes):
             # The output may be an object of the user's own class. That does not clear the model.
             return Verdict(refusal="no gradient was seen to reach the model's output")
+        if any(each.output_unseen for each in self._passes):
+            outputs = [output for verdict in verdicts for output in verdict.outputs]
+            return Verdict(refusal=_LIGHT, replay_would_help=True, outputs=outputs)
         same = all(verdict.reproduced is not False for verdict in verdicts)
         return Verdict(reproduced=same and len(verdicts) == len(self._passes))
 
@@ -142,7 +146,7 @@ class _Rerun:
                     outputs = differentiable(self._model(*args, **kwargs))
             self._compare(outputs)
             blamed = self._verdict.origin = self._blame(sandbox, tracer, outputs)
-            if blamed and blamed.source == "loss":
+            if blamed.source == "loss" if blamed else kept.output_unseen:
                 self._verdict.outputs = [each.detach() for each in outputs]
         finally:
             sandbox.undo()
@@ -159,6 +163,8 @@ class _Rerun:
 
     def _blame(self, sandbox: Sandbox, tracer: Tracer, outputs: list[Tensor]) -> Origin | None:
         gradients = {i: g for i, g in self._kept.gradients.items() if i < len(outputs)}
+        if self._kept.output_unseen:  # An op whose derivative is not finite spoils any gradient.
+            gradients = dict(enumerate(map(torch.ones_like, outputs)))
         early = tracer.birth_of([outputs[index] for index in gradients] or outputs)
         early = None if early is None or early.given else early
         sound = {i: g for i, g in gradients.items() if not values.level(g)}

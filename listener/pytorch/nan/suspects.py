@@ -10,7 +10,8 @@ from trainmon.listener.pytorch.containers import named_tensors
 from trainmon.listener.pytorch.naming import named_parameters, unwrap
 from trainmon.listener.pytorch.nan import values
 from trainmon.listener.pytorch.nan.passes import Pass
-from trainmon.listener.tensors.measure import holds_data
+from trainmon.listener.pytorch.probe import Update
+from trainmon.listener.tensors.measure import fetch_norms, gradient_norms, holds_data
 from trainmon.reports.incidents import Operand, Origin
 
 MAX_INPUTS = 64
@@ -54,6 +55,19 @@ def first_tainted_weight(models: Mapping[str, nn.Module]) -> Origin | None:
     named = (item for key, model in models.items() for item in named_parameters(model, key))
     weights = {name: weight for name, weight in named if holds_data(weight)}
     return next((origin for _, origin in tainted("weights", weights)), None)
+
+
+def ruined_by_gradients(update: Update) -> dict[str, float]:
+    """The norms of the parameters that are not finite, by name. If the optimizer's averages of a
+    parameter's gradients are finite, something else has ruined it, and it is left out."""
+    found = {}
+    for name, parameter in zip(update.names, update.parameters, strict=True):
+        if values.is_tainted(parameter):
+            state = update.optimizer.state.get(parameter, {}).values()
+            averages = [each for each in state if isinstance(each, Tensor) and each.ndim]
+            if not averages or any(map(values.is_tainted, averages)):
+                found[name] = fetch_norms(gradient_norms([parameter.detach()]))()[0]
+    return found
 
 
 def first_tainted_input(passes: Sequence[Pass]) -> tuple[Origin | None, Pass | None]:

@@ -32,6 +32,8 @@ LOSS_INCIDENTS = 5
 POSTPONED_BYTES = 256 << 20
 """The largest weights that are copied for a replay at the end of the training."""
 
+_SLIPPED = "this was a light step, and its bad gradients were found only in the weights"
+
 
 @dataclass
 class _Postponed:
@@ -52,12 +54,7 @@ class NanWatch(Probe):
         }
         self._panics = {value for value, on in switches.items() if on}
         self._saves = executor.reproduction_dir is not None
-        self._waits = bool(
-            self._panics
-            or self._saves
-            or executor.replay == "on"
-            or executor.execution_mode == "strict"
-        )
+        self._waits = context.hunts_nans or executor.execution_mode == "strict"
         self._requested = bool(self._panics) or executor.replay == "on"
         """The user has asked for the op at once, even if a replay cannot be isolated."""
         self._postponed: _Postponed | None = None
@@ -65,6 +62,8 @@ class NanWatch(Probe):
         self._recorder = self.recorder = Recorder(self._waits, iteration)
         self._device: torch.device | None = None
         self._follow_model()
+        self.model_draws = False
+        """Whether a sampled pass has drawn random numbers on the host."""
         self._incidents = 0
         self._ruined: Ruin | None = None
         """Non-finite gradients have reached the weights, so later ones tell nothing."""
@@ -77,9 +76,28 @@ class NanWatch(Probe):
         if not self._ruined:
             self._passes.begin(forward, self._device)
 
+    @property
+    def can_wait(self) -> bool:
+        """Whether it needs to hear of the next step only if that goes wrong."""
+        busy = self._ruined or self._passes.kept or self._passes.copies_inputs
+        return self._device is CPU and not busy and self._recorder.is_idle
+
+    def adopt(self, forward: Forward, rng: Tensor | None, version: int, followed: bool) -> None:
+        """Like ``forward_started``, but later. The generator's state and the version of the only
+        input are those of then. Unless ``model_draws``, any state will do.
+
+        Unless it is ``followed``, nothing will be heard of its output and its backward pass.
+        """
+        self._passes.begin(forward, CPU)
+        kept = self._passes.kept[-1]
+        kept.backdate(rng, version)
+        kept.output_unseen = kept.backpropagated = not followed
+
     def forward_ended(self, forward: Forward, output: Any) -> None:
         if self._device is None or (kept := self._passes.by_forward.get(id(forward))) is None:
             return
+        if self._context.sampling and not self.model_draws:
+            self.model_draws = kept.has_drawn()
         if type(output) is Tensor:
             kept.keep_output(output, only=True)
         elif outputs := differentiable(output):
@@ -199,6 +217,8 @@ class NanWatch(Probe):
         seen = _values_seen(update, entry)
         if self._ruined and not seen & self._panics:
             return
+        if not self._ruined and self._blame_light_step(update):
+            return
         passes = self._passes.behind_gradients()
         try:
             verdict = self._investigate(passes, entry, 0.0)
@@ -220,6 +240,20 @@ class NanWatch(Probe):
         # A sharded parameter may not be read between steps.
         sharded = self._context.layout or self._context.shards
         self._ruined = Ruin(update.key) if sharded else Ruin.by(update, entry)
+
+    def _blame_light_step(self, update: Update) -> bool:
+        """Stores an incident for the step before, if that has applied a bad gradient which its
+        witnesses did not show. Returns whether it has."""
+        last = next(reversed(self._recorder.history()), None)
+        if last is None or not last.entries or last.has_norms or self._context.shards:
+            return False
+        if not (hit := suspects.ruined_by_gradients(update)):
+            return False
+        verdict = Verdict(refusal=_SLIPPED, replay_would_help=True)
+        self._store(self._compose(verdict, [], Entry([*hit], [*hit.values()], [], None), 0.0))
+        self._passes.clear()
+        self._ruined = Ruin(update.key)
+        return True
 
     def _investigate(self, passes: Sequence[Pass], entry: Entry | None, loss: float) -> Verdict:
         self._tapes.stop()
@@ -277,6 +311,7 @@ class NanWatch(Probe):
     def _store(self, report: IncidentReport) -> None:
         """Also raises the panic that ``report`` tells of."""
         self._incidents += 1
+        self._context.keep_detail()
         date = partial(incident.dated, report, self._recorder.history())
         if self._postponed and self._postponed.report is None:
             report.name = "postponed"

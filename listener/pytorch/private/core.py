@@ -122,6 +122,7 @@ class Hooks:
 
     def __init__(self) -> None:
         self._attached: list[tuple[nn.Module, int]] = []
+        self._after: list[tuple[nn.Module, int, Callable[..., None]]] = []
 
     def before(self, module: nn.Module, hook: Callable[..., None], *, first: bool = False) -> None:
         handle = module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True)
@@ -129,9 +130,20 @@ class Hooks:
 
     def after(self, module: nn.Module, hook: Callable[..., None]) -> None:
         """``hook`` is also called when the forward pass raises."""
-        self._add(module, module.register_forward_hook(hook, always_call=True), False)
+        handle = module.register_forward_hook(hook, always_call=True)
+        self._add(module, handle, False)
+        self._after.append((module, handle.id, hook))
+
+    def switch_after(self, on: bool) -> None:
+        """Takes the hooks of ``after`` off their modules, or puts them back."""
+        for module, key, hook in self._after:
+            if on:
+                module._forward_hooks[key] = hook
+            else:
+                module._forward_hooks.pop(key, None)
 
     def remove(self) -> None:
+        self._after = []
         for module, key in self._attached:
             dynamo.remove_hook(key)
             for hooks in _hook_dicts(module):
@@ -158,6 +170,12 @@ def hook_steps(
     """
     pre, post = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return _extend((pre, before), (post, after))
+
+
+def switch_after_step(optimizer: Optimizer, after: Callable[..., None], on: bool) -> None:
+    """Pauses the second hook of ``hook_steps``, or resumes it. A builtin keeps its place."""
+    ours = vars(optimizer._optimizer_step_post_hooks)["ours"]
+    ours[ours.index(slice if on else after)] = after if on else slice
 
 
 def hook_all_steps(before: Callable[..., Any], after: Callable[..., None]) -> Callable[[], None]:

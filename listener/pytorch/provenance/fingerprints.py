@@ -59,6 +59,8 @@ class _Step:
 class Fingerprints(Probe):
     """Looks at an attempt's first iterations, and at the first step from each ``next_mark`` on."""
 
+    needs_norms = True
+
     def __init__(self, context: Context, events: Events) -> None:
         self._context, self._charge = context, events.charge
         self._fingerprinter = Fingerprinter()

@@ -84,6 +84,8 @@ class NormReader(Probe):
     been seen to clip, and otherwise in the first steps and in sampled ones.
     """
 
+    in_light_iterations = False
+
     def __init__(self, context: Context, loops: dict[str, _Loop]) -> None:
         self._context, self._loops = context, loops
 
@@ -108,6 +110,8 @@ class NormReader(Probe):
 
 class ClippingWatcher(Probe):
     """Compares the norm after the backward pass with that at the update."""
+
+    in_light_iterations = False
 
     def __init__(self, context: Context, loops: dict[str, _Loop], iteration: Iteration) -> None:
         self._context, self._loops, self._iteration = context, loops, iteration

@@ -32,6 +32,7 @@ class LossReader(Probe):
     host. The flight recorder keeps such an output with its gradient, so this probe then rests."""
 
     audits = True
+    in_light_iterations = False
 
     def __init__(self, context: Context, events: Events, passes: Passes) -> None:
         self._context, self._passes = context, passes

@@ -75,7 +75,7 @@ class RecordMaker:
             passed_over=passed_over,
         )
         # A row has let go of its passes by the time that this runs.
-        earlier = [each for each in before if each.entries][-_USUAL_STEPS:]
+        earlier = [each for each in before if each.has_norms][-_USUAL_STEPS:]
 
         def build() -> SpikeReport | None:
             batches = [each() for each in copies.batches]
@@ -210,7 +210,7 @@ def _layer_norms(row: Row) -> dict[str, float]:
     norms: dict[str, float] = {}
     for key, entry in row.entries.items():
         total, suffix = math.hypot(*entry.norms), f"/{key}" if key else ""
-        if entry.skipped or not 0 < total < math.inf:
+        if entry.skipped or entry.partial or not 0 < total < math.inf:
             continue
         unclipped: Any = row.values.get(metrics.UNCLIPPED_GRADIENT_NORM + suffix)
         clipped: Any = row.values.get(metrics.GRADIENT_NORM + suffix)

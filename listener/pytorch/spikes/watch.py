@@ -140,6 +140,7 @@ class SpikeWatch(Probe):
             norms = {key: levels[s.names] for key, s in self._norms.items() if s.names in levels}
             self._records.submit(row, passes, before, levels.get(()), norms, self._passed_over)
             self._passed_over = 0
+            self._context.keep_detail()
 
     def _steps_before(self, row: Row) -> list[Row]:
         """Those since the loop last went back, because it then has another level."""

@@ -18,6 +18,12 @@ const LOWER_IS_BETTER =
 /** Whether the user logged this metric. "epoch" does not count, as it needs no chart. */
 export const isUsers = (name) => !name.startsWith(OWN_PREFIX) && name !== "epoch";
 
+/** Whether a light step lacks this series. `DETAILS` in `reports/metrics.py` has the same names. */
+export const isDetail = (series) =>
+  /^metric:trainmon\/(grad_norm|(data|compute|forward|backward|optimizer|validation)_time)/.test(
+    series,
+  );
+
 /** Whether a chart can have this metric as its x axis. */
 export const isAxis = (name) => name === "epoch" || name === TOKENS || isUsers(name);
 

@@ -4,7 +4,7 @@ import { cards } from "../charts/card.js";
 import { LineChart } from "../charts/line.js";
 import { lineRamp, seriesColour, token } from "../lib/colours.js";
 import { dateTime, findingName, integer } from "../lib/format.js";
-import { WATCHED_LOSS, axisOf, isUsers } from "../lib/metrics.js";
+import { WATCHED_LOSS, axisOf, isDetail, isUsers } from "../lib/metrics.js";
 import { state } from "../lib/state.js";
 import { noteMarks, offerNotes } from "../team/notes.js";
 import { forkMarks } from "./lineage.js";
@@ -125,9 +125,13 @@ export function runChart({ lines, ...options }) {
     },
     remark() {
       const { worker, outliers } = chosenWorkers(lines);
-      return (
-        outliers && `The range of ${integer(worker.length)} workers, and ${outliers} that stand out`
-      );
+      const thinned = run.state.notices["light steps"] && lines.some((l) => isDetail(l.series));
+      const parts = [
+        outliers &&
+          `The range of ${integer(worker.length)} workers, and ${outliers} that stand out`,
+        thinned && "Later taken only every so often, because the steps are short",
+      ];
+      return parts.filter(Boolean).join(". ");
     },
     marks: () => [
       ...(clocked ? [] : noteMarks(run)),

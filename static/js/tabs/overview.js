@@ -51,6 +51,19 @@ function metricTile(name) {
   );
 }
 
+function costTile(system) {
+  const percent = (name) => `${format.number(system.get(`listener_${name}_percent`), 2)}%`;
+  const parts = [
+    system.has("listener_recent_percent") && `${percent("recent")} of late`,
+    system.has("listener_budget_percent") && `budget ${percent("budget")}`,
+  ];
+  return tile(
+    "trainmon's cost",
+    percent("cost"),
+    parts.filter(Boolean).join(", ") || "of the time",
+  );
+}
+
 function showTiles(headline, model, system, recent) {
   const speed = system.get("steps_per_second");
   const [steps, examples] = [system.get("steps"), system.get("examples")];
@@ -81,6 +94,7 @@ function showTiles(headline, model, system, recent) {
       ),
     system.has("process_memory") &&
       tile("Memory", format.bytes(system.get("process_memory")), "of the process"),
+    system.has("listener_cost_percent") && costTile(system),
   );
 }
 

@@ -24,12 +24,25 @@ const PANELS = [
   ["Garbage collections", "number", { gc_collections: "in total" }],
   ["Time in garbage collection", "seconds", { gc_time: "in total" }],
   ["Steps and examples", "number", { steps: "steps", examples: "examples" }],
-  ["Share of time in trainmon", "percent", { listener_cost_percent: "since the start" }],
+  [
+    "Share of time in trainmon",
+    "percent",
+    {
+      listener_cost_percent: "since the start",
+      listener_recent_percent: "recent",
+      listener_budget_percent: "budget",
+    },
+  ],
   [
     "Time in trainmon",
     "seconds",
-    { listener_time: "training thread", listener_background_time: "background" },
+    {
+      listener_time: "training thread",
+      listener_background_time: "background",
+      listener_device_time: "device",
+    },
   ],
+  ["Steps between gradient norms and phase times", "number", { listener_detail_gap: "steps" }],
 ];
 
 /** Likewise for the figures `gpu/INDEX/NAME`, with lines for each GPU. */

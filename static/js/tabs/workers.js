@@ -219,7 +219,7 @@ function showTable() {
 
 function showRanks() {
   const links = workers.map(rankLink);
-  const signature = links.map((link) => link.outerHTML).join();
+  const signature = links.map((link) => [link.href, link.title, link.firstChild.className]).join();
   if (signature === linked) return;
   linked = signature;
   // A crowd's list scrolls, so those in trouble come first.

@@ -1,5 +1,6 @@
 from collections import deque
 from dataclasses import dataclass
+from operator import add
 
 from trainmon.diagnosis.builtin import NEEDS_MODEL, BuiltinRule, Threshold, Topic
 from trainmon.reports import metrics
@@ -23,8 +24,8 @@ class _Stretch:
 class InputBound(BuiltinRule):
     """The loop spends most of its time waiting for data.
 
-    In the last 1,000 steps or fewer, the wait is more than `input_bound` of the time, and more than
-    1 ms a step. Validation and the longest pause are left out.
+    In the last 1,000 timed steps or fewer, the wait is more than `input_bound` of the time, and
+    more than 1 ms a step. Validation and the longest pause are left out.
     """
 
     code = "input_bound"
@@ -51,6 +52,11 @@ class InputBound(BuiltinRule):
 
     def on_table(self, table: Scalars) -> None:
         waits, totals = table.values.get(metrics.DATA_TIME), table.values.get(metrics.STEP_TIME)
+        rests = table.values.get(metrics.COMPUTE_TIME)
+        if (
+            waits and rests and totals is None
+        ):  # Among light steps, these have a table to themselves.
+            totals = list(map(add, waits, rests))
         if waits is None or totals is None:
             return
         validations = table.values.get(metrics.VALIDATION_TIME) or [0.0] * len(waits)
