@@ -1,7 +1,7 @@
 """What a monitor adds to a step, from the times of a watched model and its twin."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import mean, stdev
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ class Comparison:
     own: float
     """The monitor's own count of its time in the training thread."""
     elements: int
+    counted: list[float] = field(default_factory=list)
+    """The same count for each block, if the monitor keeps one."""
 
     @property
     def step(self) -> float:
@@ -40,16 +42,22 @@ class Comparison:
     def adds_with(self, quick: "Comparison") -> Estimate:
         """Like ``adds``, but takes the cost of blocks without a sample from ``quick``.
 
-        ``quick`` is the same model on a smaller batch. The monitor costs the same in such blocks at
-        any batch size. They cause nearly all the noise, and the noise grows with the step time.
+        ``quick`` is the same model on a smaller batch. Such blocks cause nearly all the noise,
+        which grows with the step time. What the monitor does more on the full batch is added by its
+        own count.
         """
         sampled, others = self._differences(True), quick._differences(False)
         share = len(sampled) / len(self.sampled)
-        seconds = sum(sampled) / len(self.sampled) + (1 - share) * mean(others) + self.background
+        ordinary = mean(others) + self._counted_without_sample() - quick._counted_without_sample()
+        seconds = sum(sampled) / len(self.sampled) + (1 - share) * ordinary + self.background
         # Too few blocks have a sample to estimate their spread, so use that of the others.
         spread = stdev(self._differences(False))
         error = spread * math.sqrt(len(sampled)) / len(self.sampled)
         return Estimate(seconds, math.hypot(error, (1 - share) * _error(others)))
+
+    def _counted_without_sample(self) -> float:
+        pairs = zip(self.counted, self.sampled, strict=False)
+        return mean([seconds for seconds, flag in pairs if not flag] or [0.0])
 
     def _differences(self, sampled: bool) -> list[float]:
         pairs = zip(self.watched, self.plain, self.sampled, strict=True)

@@ -25,7 +25,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
             folder = bench.folder("run")
             ours = bench.run("scalars:ten", server, folder, steps=steps * longer, pause=pause)
             server.expect(folder.name, next(iter(rows(1)[0])), WARM_UP + steps * longer)
-        for key, cost, lead in (("thread", "training thread", 5), ("cpu", "all CPU", 2)):
+        for key, cost, lead in (("thread", "training thread", 8), ("cpu", "all CPU", 2)):
             yield Figure(
                 f"Log 10 scalars, {loop} loop: {cost}",
                 (ours[key] - loop_alone[key]) * 1e6,

@@ -36,7 +36,7 @@ def compare(
     return Comparison(**bench.run("twins:compare", tool, folder, **arguments))
 
 
-def slowdown(bench: Bench, work: str, at_most: float, plan: Plan, peer_pairs: int) -> Figure:
+def slowdown(bench: Bench, work: str, at_most: float | None, plan: Plan, peer_pairs: int) -> Figure:
     with bench.server() as server:
         folders = [bench.folder("run") for _ in range(plan.processes)]
         ours, adds = _follow(bench, server, folders, plan)

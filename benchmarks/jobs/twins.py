@@ -57,14 +57,15 @@ def compare(
     run.spend_allowance()
     watched.train(1)
 
-    watched_times, plain_times, sampled = [], [], []
-    background, own = _other_threads_cpu(), run.own_seconds()
+    watched_times, plain_times, sampled, counted = [], [], [], []
+    background = _other_threads_cpu()
     for _ in range(pairs):
         sampled.append(run.samples(watched.steps))
+        before = run.own_seconds()
         watched_times.append(watched.train(block))
+        counted.append((run.own_seconds() - before) / block)
         with clock.stopped(), run.absent():
             plain_times.append(plain.train(block))
-    own = (run.own_seconds() - own) / (pairs * block)
     run.close()
     background = (_other_threads_cpu() - background) / (pairs * block)
     run.verify()
@@ -73,6 +74,7 @@ def compare(
         "plain": plain_times,
         "sampled": sampled,
         "background": background,
-        "own": own,
+        "own": sum(counted) / pairs,
+        "counted": counted,
         "elements": sum(parameter.numel() for parameter in plain.model.parameters()),
     }

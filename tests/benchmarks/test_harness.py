@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module
 from xml.etree import ElementTree
 
@@ -112,6 +113,8 @@ def test_the_quick_run_stands_in_only_for_blocks_without_a_sample():
     quick = Comparison([99, 13, 13, 13], [10] * 4, sampled, background=50, own=0, elements=1)
     assert full.adds().seconds == (40 + 9 - 10 + 4) / 4 + 2
     assert full.adds_with(quick).seconds == (40 + 3 + 3 + 3) / 4 + 2
+    counting = replace(full, counted=[30, 5, 5, 5]), replace(quick, counted=[9, 1, 1, 1])
+    assert Comparison.adds_with(*counting).seconds == (40 + 7 + 7 + 7) / 4 + 2
     assert full.adds_with(quick).error == pytest.approx(np.std([9, -10, 4], ddof=1) / 4)
 
 
