@@ -10,9 +10,9 @@ extensions = [
         [f"listener/{folder}/{name}.c"],
         # Python's own -fwrapv keeps the compiler from loading neighbouring values together.
         extra_compile_args=["-O3", "-fopenmp-simd", "-fno-wrapv"],
-        optional=True,  # Without a C compiler the install goes on, and NumPy does its work.
+        optional=True,  # Without a C compiler the install goes on, and Python does its work.
     )
-    for folder, name in (("stats", "_moments"), ("tensors", "_norms"))
+    for folder, name in (("base", "_rows"), ("stats", "_moments"), ("tensors", "_norms"))
 ]
 # setuptools never cleans build/, and would ship the modules that an older checkout left there.
 with TemporaryDirectory() as build:

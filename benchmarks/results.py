@@ -35,7 +35,8 @@ def cells(figure: Figure) -> tuple[str, ...]:
         word = "better" if advantage >= 1 else "worse"
         value += f", {amount(max(advantage, 1 / advantage), '×')} {word}"
     others = ", ".join(f"{name} {amount(other)}" for name, other in figure.ranked_peers())
-    verdict = {True: "yes", False: "no", None: "unsettled" if figure.error else ""}[figure.met]
+    undecided = "unsettled" if figure.error and figure.at_most is not None else ""
+    verdict = {True: "yes", False: "no", None: undecided}[figure.met]
     return figure.work, value, others, _target(figure), verdict, figure.note
 
 

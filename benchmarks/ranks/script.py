@@ -12,6 +12,7 @@ from benchmarks.processes import free_port
 from tests.support.server import environment
 from trainmon.listener.delivery.journal.stream import Stream, find_streams
 from trainmon.reports.metrics import LOSS
+from trainmon.reports.packing import unpack
 from trainmon.reports.shards import BATCH_FINGERPRINT
 
 RATE = 4
@@ -38,7 +39,7 @@ def record(folder: Path, steps: int) -> list[list[Report]]:
         list(map(str, command)), env=environment(folder), check=True, capture_output=True
     )
     journals = (Stream.open(path).read(2**30, 2**30) for path in find_streams(folder))
-    reports = ([json.loads(each.payload) for each in records] for records in journals)
+    reports = ([json.loads(unpack(each.payload)) for each in records] for records in journals)
     return sorted(reports, key=lambda own: own[0]["worker"])
 
 

@@ -1,6 +1,6 @@
 """Scalars on their way from the training thread to the journal."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 from trainmon.reports import limits
 from trainmon.reports.base import clean_text
@@ -11,6 +11,54 @@ that turns out to be None is left out."""
 
 Entry = tuple[int, float, Row]
 """A step, a reading of ``time.perf_counter``, and the values."""
+
+
+class Table(TypedDict):
+    """The fields of a valid ``Scalars``."""
+
+    steps: list[int]
+    times: list[float]
+    values: dict[str, list[float]]
+
+
+def _plain_copy(metrics: object, /) -> Row | None:
+    """A copy of a dict that holds only floats and ints. Returns None for anything else."""
+    if type(metrics) is not dict:
+        return None
+    row = metrics.copy()
+    for value in row.values():
+        if type(value) is not float and type(value) is not int:
+            return None
+    return row
+
+
+def _table_of(entries: list[Entry], epoch: float, /) -> Table | None:
+    """Returns None unless the rows have plain numbers, under the same strings in the same order.
+    ``epoch`` is added to their clocks."""
+    names = list(entries[0][2]) if entries else []
+    steps, times, numbers = [], [], list[Any]()
+    for step, clock, row in entries:
+        if list(row) != names:
+            return None
+        steps.append(step)
+        times.append(epoch + clock)
+        numbers += row.values()
+    if not ({*map(type, names)} <= {str} and {*map(type, numbers)} <= {float, int}):
+        return None
+    try:
+        numbers = list(map(float, numbers))
+    except OverflowError:
+        return None
+    values = {name: numbers[at :: len(names)] for at, name in enumerate(names)}
+    return {"steps": steps, "times": times, "values": values}
+
+
+try:
+    from trainmon.listener.base import _rows
+
+    plain_copy, table_of = _rows.plain_copy, _rows.table_of
+except ImportError:  # Installed without a C compiler.
+    plain_copy, table_of = _plain_copy, _table_of
 
 
 def clean_name(name: object) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from trainmon.listener.base.errors import Stop
 from trainmon.listener.base.guard import refuse
-from trainmon.listener.base.rows import Row
+from trainmon.listener.base.rows import Row, plain_copy
 from trainmon.listener.configuration import StatsUpdateConfiguration
 from trainmon.listener.core.adapter import Adapter, Services
 from trainmon.listener.core.builders import media_builder, sample_builder
@@ -95,12 +95,8 @@ class StepRecorder:
         self._is_bare = False
         if walltime is not None:
             clock += self._offset_of(walltime)
-        plain = type(metrics) is dict
-        row, media = metrics.copy() if plain else {}, None
-        for value in row.values():
-            if type(value) is not float and type(value) is not int:
-                plain = False
-        if not plain:
+        row, media = plain_copy(metrics), None
+        if row is None:
             row, media = take_metrics(metrics, self._guard)
         if step is None:
             step = self._place(clock, row, media or {})

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable
 
 from trainmon.listener.base.guard import Guard
+from trainmon.listener.base.rows import Table
 from trainmon.listener.base.totals import Totals
 from trainmon.listener.delivery.queue import Job, ReportQueue
 from trainmon.listener.delivery.report_writer import ReportWriter
-from trainmon.listener.delivery.scalar_tables import Table, joined
+from trainmon.listener.delivery.scalar_tables import joined
 from trainmon.reports.base import Report
 from trainmon.reports.stats import Scalars, StatsReport
 

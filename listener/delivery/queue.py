@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 from trainmon.listener.base.channel import Work
 from trainmon.listener.base.guard import Guard
-from trainmon.listener.base.rows import Entry, Row
+from trainmon.listener.base.rows import Entry, Row, Table
 from trainmon.listener.base.threads import Wakeup
 from trainmon.listener.delivery.backpressure import Backpressure
-from trainmon.listener.delivery.scalar_tables import Table
 from trainmon.listener.delivery.sink import SAMPLES
 
 # Soft and hard limits, in points. The soft one is what the writer thread journals in about 5 ms.

@@ -1,15 +1,15 @@
 """Puts reports into the journal, and counts what does not fit."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pydantic_core import to_json
 
 from trainmon.listener.base.channel import Envelope
 from trainmon.listener.base.guard import Guard
-from trainmon.listener.base.rows import Entry
+from trainmon.listener.base.rows import Entry, Table
 from trainmon.listener.delivery.journal.writer import Journal
-from trainmon.listener.delivery.scalar_tables import Table, one_table, tabulate
+from trainmon.listener.delivery.scalar_tables import one_table, tabulate
 from trainmon.reports import limits
 from trainmon.reports.base import FORMAT_VERSION, Document, Report
 from trainmon.reports.findings import DiagnosisReport
@@ -30,14 +30,14 @@ class ReportWriter:
         self._epoch = time.time() - time.perf_counter()
         self._head = {"version": FORMAT_VERSION, **envelope, "type": "stats"}
 
-    def write_rows(self, entries: Sequence[Entry]) -> list[Table]:
+    def write_rows(self, entries: list[Entry]) -> list[Table]:
         written = []
         for tables in tabulate(entries, self._fresh_epoch(), self._guard):
             self._write_tables(tables, max([table["times"][-1] for table in tables]))
             written += tables
         return written
 
-    def write_alike(self, entries: Sequence[Entry]) -> Table | None:
+    def write_alike(self, entries: list[Entry]) -> Table | None:
         """Writes the rows if they make one table as they are, which takes far fewer calls."""
         if table := one_table(entries, self._fresh_epoch()):
             self._write_tables([table], table["times"][-1])
@@ -47,7 +47,7 @@ class ReportWriter:
         """Returns the time that a row gets, given its reading of ``time.perf_counter``."""
         return self._epoch + clock
 
-    def tables_of(self, entries: Sequence[Entry]) -> list[Table]:
+    def tables_of(self, entries: list[Entry]) -> list[Table]:
         """The tables that ``write_rows`` would return, without writing them."""
         return [table for part in tabulate(entries, self._epoch, self._guard) for table in part]
 

@@ -5,32 +5,23 @@ pydantic models would double its cost.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise
 from operator import itemgetter
-from typing import TypedDict
 
 from trainmon.listener.base.deferred import Deferred
 from trainmon.listener.base.guard import Guard, refuse
-from trainmon.listener.base.rows import Entry, Row, clean_name, is_clean
+from trainmon.listener.base.rows import Entry, Row, Table, clean_name, is_clean, table_of
 from trainmon.reports.metrics import DETAILS
 
 # Keeps a record small enough for any proxy.
 _POINTS_A_REPORT = 2048
-_COLUMNS, _FEW_POINTS = 512, 256
+_COLUMNS = 512
 _row = itemgetter(2)
 
 
-class Table(TypedDict):
-    """The fields of a valid ``Scalars``."""
-
-    steps: list[int]
-    times: list[float]
-    values: dict[str, list[float]]
-
-
-def tabulate(entries: Sequence[Entry], epoch: float, guard: Guard) -> Iterator[list[Table]]:
+def tabulate(entries: list[Entry], epoch: float, guard: Guard) -> Iterator[list[Table]]:
     """The tables of one report at a time. ``epoch`` is the UTC time at which the clock read 0."""
     for part in _parts(entries):
         try:
@@ -46,26 +37,13 @@ def tabulate(entries: Sequence[Entry], epoch: float, guard: Guard) -> Iterator[l
                     yield [{**table, "values": dict(columns[first : first + _COLUMNS])}]
 
 
-def one_table(entries: Sequence[Entry], epoch: float) -> Table | None:
-    """The usual case of ``tabulate``: a few rows with the same names, of floats. Returns None for
-    any other. For so few, with cold caches, plain loops cost less than the builtins do."""
-    names = tuple(entries[0][2])
-    if not 0 < len(names) * len(entries) <= _FEW_POINTS or not _are_clean(names):
-        return None
-    values: dict[str, list[float]] = {}
-    for name in names:
-        values[name] = []
-    steps, times = [], []
-    for step, clock, row in entries:
-        if len(row) != len(names):
-            return None
-        steps.append(step)
-        times.append(epoch + clock)
-        for name in names:
-            if type(value := row.get(name)) is not float:
-                return None
-            values[name].append(value)
-    return {"steps": steps, "times": times, "values": values}
+def one_table(entries: list[Entry], epoch: float) -> Table | None:
+    """The usual case of ``tabulate``, in fewer calls: rows that are alike, and make one report.
+    Returns None for any other."""
+    width = len(entries[0][2])
+    fits = 0 < width <= _COLUMNS and width * (len(entries) - 1) < _POINTS_A_REPORT
+    table = table_of(entries, epoch) if fits else None
+    return table if table and _are_clean(tuple(table["values"])) else None
 
 
 def joined(tables: list[Table]) -> list[Table]:
@@ -95,7 +73,7 @@ def _has_only_details(table: Table) -> bool:
     return all(name.startswith(DETAILS) for name in table["values"])
 
 
-def _parts(entries: Sequence[Entry]) -> list[Sequence[Entry]]:
+def _parts(entries: list[Entry]) -> list[list[Entry]]:
     if count_points(entries) <= _POINTS_A_REPORT:
         return [entries]
     totals, cuts = list(accumulate(map(len, map(_row, entries)), initial=0)), [0]
@@ -104,8 +82,10 @@ def _parts(entries: Sequence[Entry]) -> list[Sequence[Entry]]:
     return [entries[start:end] for start, end in pairwise(cuts)]
 
 
-def _tables(entries: Sequence[Entry], epoch: float) -> list[Table]:
+def _tables(entries: list[Entry], epoch: float) -> list[Table]:
     """Returns one table for each set of names."""
+    if entries and (table := one_table(entries, epoch)):
+        return [table]
     groups: dict[tuple[str, ...], list[Entry]] = {}
     for entry in entries:
         groups.setdefault(tuple(entry[2]), []).append(entry)

@@ -12,11 +12,11 @@ from trainmon.listener.base.channel import Work
 from trainmon.listener.base.deferred import Deferred
 from trainmon.listener.base.errors import DeviceError
 from trainmon.listener.base.guard import Guard
-from trainmon.listener.base.rows import Entry, Row
+from trainmon.listener.base.rows import Entry, Row, Table
 from trainmon.listener.base.totals import Totals
 from trainmon.listener.delivery.queue import REPORT_BYTES, ROW_WEIGHT, Job, ReportQueue, Tables
 from trainmon.listener.delivery.report_writer import ReportWriter
-from trainmon.listener.delivery.scalar_tables import Table, clean_row, count_points
+from trainmon.listener.delivery.scalar_tables import clean_row, count_points
 
 # Together with the wait for the interpreter lock, this keeps what `kill -9` can cost under 50 ms.
 TICK_SECONDS = 0.04
