@@ -1,12 +1,14 @@
 """The statements that every batch needs. They skip SQLAlchemy's work on each row and value."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import Connection, Table
 
 Rows = Sequence[tuple[Any, ...]]
+_ROWS_A_STATEMENT = 32
 
 
 def select_rows(
@@ -23,14 +25,24 @@ def select_rows(
 
 
 def insert_rows(connection: Connection, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
-    if rows:
-        connection.exec_driver_sql(_insert(table.name, columns, _mark(connection)), rows)
+    _execute(connection, partial(_insert, table.name, columns), rows)
 
 
 def update_rows(connection: Connection, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
-    """The last of ``columns`` finds the row, and the others are set."""
-    if rows:
-        connection.exec_driver_sql(_update(table.name, columns, _mark(connection)), rows)
+    """The last of ``columns`` finds the row, and the others are set. No row may come twice."""
+    _execute(connection, partial(_update, table.name, columns), rows)
+
+
+def _execute(connection: Connection, statement: Callable[[str, int], str], rows: Rows) -> None:
+    """For each row of an ``executemany``, SQLite's driver gives up the interpreter lock and has to
+    get it back. So there, one statement takes many rows."""
+    mark = _mark(connection)
+    if connection.dialect.name == "sqlite":
+        for start in range(0, len(rows), _ROWS_A_STATEMENT):
+            some = rows[start : start + _ROWS_A_STATEMENT]
+            connection.exec_driver_sql(statement(mark, len(some)), tuple(chain.from_iterable(some)))
+    elif rows:
+        connection.exec_driver_sql(statement(mark, 1), rows)
 
 
 def _mark(connection: Connection) -> str:
@@ -48,12 +60,20 @@ def _select(
 
 
 @cache
-def _insert(table: str, columns: tuple[str, ...], mark: str) -> str:
+def _insert(table: str, columns: tuple[str, ...], mark: str, rows: int) -> str:
     names = ", ".join(f'"{name}"' for name in columns)
-    return f"INSERT INTO {table} ({names}) VALUES ({', '.join([mark] * len(columns))})"
+    return f"INSERT INTO {table} ({names}) {_values(len(columns), mark, rows)}"
 
 
 @cache
-def _update(table: str, columns: tuple[str, ...], mark: str) -> str:
-    *changes, which = (f'"{name}" = {mark}' for name in columns)
-    return f"UPDATE {table} SET {', '.join(changes)} WHERE {which}"
+def _update(table: str, columns: tuple[str, ...], mark: str, rows: int) -> str:
+    if rows == 1:
+        *changes, which = (f'"{name}" = {mark}' for name in columns)
+        return f"UPDATE {table} SET {', '.join(changes)} WHERE {which}"
+    *changes, which = (f'"{name}" = given.column{at}' for at, name in enumerate(columns, 1))
+    given = _values(len(columns), mark, rows)
+    return f"UPDATE {table} SET {', '.join(changes)} FROM ({given}) AS given WHERE {which}"
+
+
+def _values(width: int, mark: str, rows: int) -> str:
+    return "VALUES " + ", ".join([f"({', '.join([mark] * width)})"] * rows)

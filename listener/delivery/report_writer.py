@@ -9,7 +9,7 @@ from trainmon.listener.base.channel import Envelope
 from trainmon.listener.base.guard import Guard
 from trainmon.listener.base.rows import Entry, Table
 from trainmon.listener.delivery.journal.writer import Journal
-from trainmon.listener.delivery.scalar_tables import one_table, tabulate
+from trainmon.listener.delivery.scalar_tables import alike_tables, tabulate
 from trainmon.reports import limits
 from trainmon.reports.base import FORMAT_VERSION, Document, Report
 from trainmon.reports.findings import DiagnosisReport
@@ -37,11 +37,13 @@ class ReportWriter:
             written += tables
         return written
 
-    def write_alike(self, entries: list[Entry]) -> Table | None:
-        """Writes the rows if they make one table as they are, which takes far fewer calls."""
-        if table := one_table(entries, self._fresh_epoch()):
+    def write_alike(self, entries: list[Entry]) -> list[Table]:
+        """Writes the rows if they are alike, which takes far fewer calls. Otherwise it returns no
+        tables, and has written nothing."""
+        tables = alike_tables(entries, self._fresh_epoch())
+        for table in tables:
             self._write_tables([table], table["times"][-1])
-        return table
+        return tables
 
     def time_of(self, clock: float) -> float:
         """Returns the time that a row gets, given its reading of ``time.perf_counter``."""

@@ -37,13 +37,19 @@ def tabulate(entries: list[Entry], epoch: float, guard: Guard) -> Iterator[list[
                     yield [{**table, "values": dict(columns[first : first + _COLUMNS])}]
 
 
-def one_table(entries: list[Entry], epoch: float) -> Table | None:
-    """The usual case of ``tabulate``, in fewer calls: rows that are alike, and make one report.
-    Returns None for any other."""
-    width = len(entries[0][2])
-    fits = 0 < width <= _COLUMNS and width * (len(entries) - 1) < _POINTS_A_REPORT
-    table = table_of(entries, epoch) if fits else None
-    return table if table and _are_clean(tuple(table["values"])) else None
+def alike_tables(entries: list[Entry], epoch: float) -> list[Table]:
+    """The usual case of ``tabulate``: rows of plain numbers under the same names. Each table makes
+    a report. For any other rows there is none."""
+    names = tuple(entries[0][2])
+    if not (0 < len(names) <= _COLUMNS and _are_clean(names)):
+        return []
+    tables, rows = [], _POINTS_A_REPORT // len(names)
+    for first in range(0, len(entries), rows):
+        table = table_of(entries[first : first + rows], epoch)
+        if table is None or (first and tuple(table["values"]) != names):
+            return []
+        tables.append(table)
+    return tables
 
 
 def joined(tables: list[Table]) -> list[Table]:
@@ -84,8 +90,6 @@ def _parts(entries: list[Entry]) -> list[list[Entry]]:
 
 def _tables(entries: list[Entry], epoch: float) -> list[Table]:
     """Returns one table for each set of names."""
-    if entries and (table := one_table(entries, epoch)):
-        return [table]
     groups: dict[tuple[str, ...], list[Entry]] = {}
     for entry in entries:
         groups.setdefault(tuple(entry[2]), []).append(entry)

@@ -126,15 +126,13 @@ class WriterThread:
     def _take_rows(self, entries: list[Entry]) -> None:
         if not entries:
             return
-        weight = 0
-        for entry in entries:
-            weight += len(entry[2]) + ROW_WEIGHT
+        points = count_points(entries)
         try:
             for part in self._split(entries):
                 if not isinstance(part, list):
                     self._take_job(Job(part, 0))
-                elif not self._waiting and part and (table := self._writer.write_alike(part)):
-                    self._diagnose([table], len(part) * len(table["values"]))
+                elif not self._waiting and part and (tables := self._writer.write_alike(part)):
+                    self._diagnose(tables, len(part) * len(tables[0]["values"]))
                 elif self._waiting or not self._are_ready(part):
                     self._write_plain_numbers(part)
                 elif part:
@@ -142,7 +140,7 @@ class WriterThread:
         except Exception as error:
             if not self._guard.background.absorbs(error):
                 raise
-        self._queue.rows.give_back(weight)
+        self._queue.rows.give_back(points + ROW_WEIGHT * len(entries))
 
     def _write_plain_numbers(self, entries: list[Entry]) -> None:
         written: list[Entry] = []
