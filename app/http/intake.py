@@ -5,6 +5,7 @@ and the work on the run's row, and the more of them wait, the less each one cost
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,7 +21,7 @@ Storer = Callable[[list[Batch]], Sequence[Outcome]]
 
 # Other writers wait for a transaction, so it stays well below a second.
 _MOST_BATCHES, _MOST_BYTES = 64, 2 << 20
-# A batch that has found others before it waits this long for more.
+# A batch that has found others before it waits this long for more, counted from its arrival.
 _GATHER_SECONDS = 0.1
 # Beyond this many, batches keep their turns. Later ones then wait unparsed, which takes no memory.
 _MOST_PARSED = 2 * _MOST_BATCHES
@@ -71,11 +72,12 @@ class Intake:
         if 0 < len(lane.waiting) < _MOST_PARSED:
             ticket.end_turn()
         lane.waiting.append(own)
+        gathered_at = time.monotonic() + _GATHER_SECONDS
         try:
             async with lane.lock:
                 if own.outcome is None:
                     if crowded and len(lane.waiting) < _MOST_BATCHES and size < _MOST_BYTES // 16:
-                        await asyncio.sleep(_GATHER_SECONDS)
+                        await asyncio.sleep(gathered_at - time.monotonic())
                     await self._store_group(lane, storer)
         finally:
             lane.waiting.remove(own)
