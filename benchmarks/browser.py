@@ -1,6 +1,5 @@
 """How soon a run's page shows its first chart, in Chromium with an empty cache."""
 
-import shutil
 import statistics
 import time
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from benchmarks.figures import Figure, time_ratio
 from benchmarks.processes import check_alive, free_port, running
 from benchmarks.server import Server
 from benchmarks.tools.base import SERIES
+from tests.support.chromium import find_chromium
 from trainmon.reports.initialization import Layer, ModelInfo, Parameter, StatsInitializationReport
 
 DRAWN = ".chart[data-state=ready] .js-line"
@@ -28,7 +28,7 @@ def chromium() -> Iterator[Browser]:
     """The one on the PATH. It can reach nothing but loopback."""
     flags = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        yield playwright.chromium.launch(executable_path=find_chromium(), args=flags)
 
 
 def load_run(server: Server, run: str, points: int, layers: int, samples: int) -> None:

@@ -22,7 +22,7 @@ Storer = Callable[[list[Batch]], Sequence[Outcome]]
 # Other writers wait for a transaction, so it stays well below a second.
 _MOST_BATCHES, _MOST_BYTES = 64, 2 << 20
 # A batch that has found others before it waits this long for more, counted from its arrival.
-_GATHER_SECONDS = 0.1
+_GATHER_SECONDS = 0.04
 # Beyond this many, batches keep their turns. Later ones then wait unparsed, which takes no memory.
 _MOST_PARSED = 2 * _MOST_BATCHES
 
