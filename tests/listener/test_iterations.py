@@ -29,6 +29,12 @@ def calls_in(function):
     return calls
 
 
+def calls_in_an_ordinary(step):
+    """The least of four steps. A garbage collection, or work that a clock has made due, can fall
+    into any one of them."""
+    return min((calls_in(step) for _ in range(4)), key=Counter.total)
+
+
 def make_step(layers, listen=None, *, clips=False):
     blocks = [part for _ in range(layers) for part in (nn.Linear(8, 8), nn.ReLU())]
     model = nn.Sequential(*blocks, nn.Linear(8, 3))
@@ -58,7 +64,7 @@ def make_step(layers, listen=None, *, clips=False):
 def test_an_ordinary_step_adds_under_65_python_calls(listen, layers, clips):
     if measure._norms is None:
         pytest.skip("Installed without a C compiler")
-    added = calls_in(make_step(layers, listen, clips=clips))
+    added = calls_in_an_ordinary(make_step(layers, listen, clips=clips))
     added -= calls_in(make_step(layers, clips=clips))
     listing = "\n".join(f"{n} {name}" for name, n in added.items())
     in_torch = sum(n for (file, _), n in added.items() if file.startswith(torch.__path__[0]))

@@ -1,6 +1,7 @@
 """Tokens and FLOPs, in hand-written language models."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -11,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.listener.test_iterations import calls_in, make_step
+from tests.listener.test_iterations import calls_in, calls_in_an_ordinary, make_step
 from trainmon import StatsListener, StatsUpdateConfiguration
 from trainmon.listener.pytorch.throughput.peaks import peak_of
 
@@ -204,9 +205,11 @@ def test_counting_tokens_adds_under_ten_python_calls_to_an_ordinary_step(listen)
             for _ in range(135):
                 step()
             # Whether the writer thread has to be woken is a matter of timing.
-            return sum(n for (file, _), n in calls_in(step).items() if "threads" not in file)
+            made = calls_in_an_ordinary(step)
+            return Counter({call: n for call, n in made.items() if "threads" not in call[0]})
 
-    assert 0 < calls(True) - calls(False) < 10
+    counting, plain = calls(True), calls(False)
+    assert 0 < counting.total() - plain.total() < 10, counting - plain
 
 
 def frozen():
