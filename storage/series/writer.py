@@ -34,6 +34,7 @@ _TAILS: dict[Scope, int] = {"metric": 16, "system": 64}
 _NAMES_A_QUERY = 2000
 # Up to this many points, a loop in Python is quicker than the calls into NumPy.
 _SHORT = 64
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass
@@ -216,8 +217,9 @@ class SeriesWriter:
         tail = _describe(points)
         row.tails += 1
         row.tail_points += len(points)
-        # The key staggers the folds of series that are logged together.
-        due = row.tails >= tails + row.key % (2 * tails) or row.tail_points >= CHUNK_POINTS
+        due = row.tail_points >= CHUNK_POINTS or (
+            row.tails >= tails and row.tails >= tails + _stagger(row.key, 2 * tails)
+        )
         if due:
             self._fold(row, points)
         elif row.open_from is None:
@@ -330,6 +332,15 @@ class SeriesWriter:
             points = decode_points(self._connection.execute(_READ_RANGE, span).scalar_one())
             row.set_last(points.item(-1))
             row.open_from = last_chunk if len(points) < CHUNK_POINTS else None
+
+
+def _stagger(key: int, span: int) -> int:
+    """Spreads the folds of series that are logged together.
+
+    A remainder would not: ranks have equally many series, so their keys are evenly spaced.
+    Multiples of the golden ratio spread evenly at any spacing.
+    """
+    return int(key * _GOLDEN % 1 * span)
 
 
 def _present(*values: N | None) -> Iterable[N]:
