@@ -1,11 +1,12 @@
 """The statements that every batch needs. They skip SQLAlchemy's work on each row and value."""
 
+import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import Connection, Table
+from sqlalchemy import Connection, Table, exc
 
 Rows = Sequence[tuple[Any, ...]]
 _ROWS_A_STATEMENT = 32
@@ -21,6 +22,8 @@ def select_rows(
     """The rows that have the values in ``equal``, and in one more column one of some values."""
     name, values = among
     query = _select(table.name, columns, (*equal, name), len(values), _mark(connection))
+    if connection.dialect.name == "sqlite":
+        return _on_sqlite(connection, query, (*equal.values(), *values))
     return connection.exec_driver_sql(query, (*equal.values(), *values)).all()
 
 
@@ -40,9 +43,18 @@ def _execute(connection: Connection, statement: Callable[[str, int], str], rows:
     if connection.dialect.name == "sqlite":
         for start in range(0, len(rows), _ROWS_A_STATEMENT):
             some = rows[start : start + _ROWS_A_STATEMENT]
-            connection.exec_driver_sql(statement(mark, len(some)), tuple(chain.from_iterable(some)))
+            _on_sqlite(connection, statement(mark, len(some)), tuple(chain.from_iterable(some)))
     elif rows:
         connection.exec_driver_sql(statement(mark, 1), rows)
+
+
+def _on_sqlite(connection: Connection, statement: str, values: tuple[Any, ...]) -> list[Any]:
+    """SQLAlchemy would take longer than such a statement does."""
+    driver: sqlite3.Connection = connection.connection.dbapi_connection  # type: ignore[assignment]
+    try:
+        return driver.execute(statement, values).fetchall()
+    except sqlite3.Error as error:
+        raise exc.DBAPIError.instance(statement, None, error, sqlite3.Error) from error
 
 
 def _mark(connection: Connection) -> str:

@@ -21,6 +21,7 @@ from trainmon.storage.attempts.rows import (
     current,
     leading,
     load_attempts,
+    look_at_attempts,
     save_attempt,
     settle_run,
     status_of,
@@ -152,7 +153,7 @@ class DiagnosisStore:
     def get(self, run: str) -> Diagnosis:
         with self._database.read() as connection:
             key = run_key(connection, run)
-            attempts = load_attempts(connection, key)
+            attempts = look_at_attempts(connection, key)
             stored = load_diagnoses(connection, key)
             across = _workers_report(connection, attempts)
         resumed = {worker: own for worker, own in by_worker(attempts).items() if len(own) > 1}
@@ -220,9 +221,8 @@ class DiagnosisStore:
     def last_comparison(self, run: str) -> list[Finding]:
         """What the last comparison of the workers found."""
         with self._database.read() as connection:
-            report = _workers_report(
-                connection, load_attempts(connection, run_key(connection, run))
-            )
+            attempts = look_at_attempts(connection, run_key(connection, run))
+            report = _workers_report(connection, attempts)
         return report.findings if report else []
 
     def replace_comparison(self, report: WorkersReport, revision: int) -> None:
@@ -230,7 +230,7 @@ class DiagnosisStore:
         with self._database.write() as connection:
             self._database.lock(connection, "run", report.run)
             key = run_key(connection, report.run)
-            attempts = load_attempts(connection, key)
+            attempts = look_at_attempts(connection, key)
             first, before = taking_part(attempts)[0], _workers_report(connection, attempts)
             health = _health([report])
             judged = update(runs).where(runs.c.key == key)
@@ -239,7 +239,7 @@ class DiagnosisStore:
                 filed = report.model_copy(update={"worker": first.worker, "attempt": first.id})
                 add_document(connection, key, filed)
                 _alert(connection, first, report)
-                settle_run(connection, attempts)
+                settle_run(connection, load_attempts(connection, key))
 
 
 def _workers_report(connection: Connection, attempts: list[AttemptRow]) -> WorkersReport | None:

@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import zstandard
@@ -13,6 +14,7 @@ from trainmon.reports.findings import DiagnosisReport
 from trainmon.reports.formats import parse_known
 from trainmon.reports.provenance import ProvenanceReport
 from trainmon.storage import contents
+from trainmon.storage.at_once import AtOnce
 from trainmon.storage.bulk import insert_rows
 from trainmon.storage.codec import compress
 from trainmon.storage.database import Database
@@ -26,6 +28,9 @@ _c = documents.c
 _COLUMNS = ("run", "worker", "type", "attempt", "name", "name_hash", "step", "time", "body")
 _REPLACED = delete(documents).where(
     *(_c[name] == bindparam(name) for name in ("run", "type", "worker", "name_hash", "attempt"))
+)
+_OF_TYPE = AtOnce(
+    select(_c.key, _c.body).where(_c.run == bindparam("run"), _c.type == bindparam("type"))
 )
 _INFO = select(_c.key.label("id"), _c.type, _c.name, _c.worker, _c.attempt, _c.step, _c.time)
 
@@ -50,8 +55,8 @@ def load_documents(
 
 def load_diagnoses(connection: Connection, run: int) -> list[DiagnosisReport]:
     """Those of all workers, oldest first. Other callers get the same objects, so change none."""
-    found = select(_c.body).where(_matching(run, DiagnosisReport, None, None)).order_by(_c.key)
-    return [_diagnosis(body) for body in connection.scalars(found).all()]
+    found = _OF_TYPE.rows(connection, {"run": run, "type": _type_of(DiagnosisReport)})
+    return [_diagnosis(body) for _, body in sorted(found, key=itemgetter(0))]
 
 
 # An open page asks for every worker's diagnosis again and again, and few of them have changed.

@@ -53,7 +53,7 @@ _CLOCK_TOLERANCE = 10.0
 _STREAMS = select(streams).where(streams.c.id.in_(bindparam("ids", expanding=True)))
 _DELETED = select(deleted_runs.c.time).where(deleted_runs.c.id == bindparam("id"))
 _PROJECT = select(runs.c.project).where(runs.c.id == bindparam("id"))
-_RUN = select(*runs.c["key", "project", "announced", "profile_steps", "updated"]).where(
+_RUN = select(*runs.c["key", "project", "announced", "profile_steps", "updated", "health"]).where(
     runs.c.id == bindparam("id")
 )
 
@@ -164,7 +164,7 @@ class _RunWriter:
         self._announced = bool(row and row.announced)
         self._profile_steps: int | None = row.profile_steps if row else None
         workers = {report.worker for part in parts for report in part.reports}
-        self._roster = Roster(connection, self._key, workers)
+        self._roster = Roster(connection, self._key, row.health if row else "unchecked", workers)
         updated = row.updated if row else 0.0
         self._series = SeriesWriter(connection, self._key, self._roster.loaded, updated)
         self._may_edit = True

@@ -18,7 +18,7 @@ from sqlalchemy import Connection
 
 from trainmon.reports import metrics
 from trainmon.reports.shards import BATCH_FINGERPRINT, FINGERPRINT
-from trainmon.storage.attempts.rows import AttemptRow, by_worker, load_attempts, reached_by
+from trainmon.storage.attempts.rows import AttemptRow, by_worker, look_at_attempts, reached_by
 from trainmon.storage.attempts.rows import taking_part as leaders
 from trainmon.storage.codec import POINT, Records
 from trainmon.storage.database import Database
@@ -186,7 +186,7 @@ class RecentStore:
         """The rank, status, last step and recent points of each worker of the latest start."""
         with self._database.read() as connection:
             key = run_key(connection, run)
-            attempts = load_attempts(connection, key)
+            attempts = look_at_attempts(connection, key)
             own, current = by_worker(attempts), leaders(attempts)
             stamps = {each.worker: stamp_of(own[each.worker]) for each in current}
             recent = self._cache.read(connection, key, stamps)

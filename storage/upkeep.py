@@ -18,6 +18,8 @@ from trainmon.storage.tensors.writer import fold_samples
 _UNANNOUNCED_SILENCE = 3600.0
 # A longer gap between two checks counts as this long, since the server itself may have paused.
 _LONGEST_GAP = 2.0
+# Each check reads every running attempt, so very many are checked less often.
+_REST_AN_ATTEMPT, _LONGEST_REST = 0.002, 1.4
 _SERIES_A_FOLD = 200
 _VIEWER = "viewer:"
 
@@ -75,6 +77,10 @@ class Upkeep:
         Call this regularly. It adds up the time between calls, and so never compares the clocks of
         two servers.
         """
+        if time.monotonic() - self._looked < min(
+            len(self._silences) * _REST_AN_ATTEMPT, _LONGEST_REST
+        ):
+            return
         expected = attempts.c.announced | (attempts.c.seen < time.time() - _UNANNOUNCED_SILENCE)
         running = (
             select(runs.c.id, attempts.c.key, attempts.c.seen)

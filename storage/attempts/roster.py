@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from sqlalchemy import BigInteger, Connection, Double, bindparam, case, update
 
 from trainmon.storage.attempts.rows import (
+    HEALTHS,
     AttemptRow,
     by_worker,
     load_attempts,
@@ -13,6 +14,7 @@ from trainmon.storage.attempts.rows import (
     settle_run,
 )
 from trainmon.storage.schema import runs
+from trainmon.storage.views import Health
 
 _updated, _step = bindparam("_updated", type_=Double), bindparam("_step", type_=BigInteger)
 _ADVANCE = (
@@ -35,13 +37,18 @@ class Roster:
     So the usual batch costs the same in a run of any size. The caller holds the run's lock.
     """
 
-    def __init__(self, connection: Connection, run: int, workers: Iterable[int]) -> None:
+    def __init__(
+        self, connection: Connection, run: int, health: Health, workers: Iterable[int]
+    ) -> None:
+        """``health`` is the run's."""
         self._connection, self._run = connection, run
+        self._milder = HEALTHS[min(HEALTHS.index(health) + 1, len(HEALTHS) - 1)]
+        """Healths from this one on are hidden by the run's, so they are all the same to it."""
         self.loaded = load_attempts_of(connection, run, workers)
         """The attempts of ``workers``, and of all others once ``everyone`` has been called."""
         self._workers = by_worker(self.loaded)
         self._before = {
-            worker: (_standing(own), _reached(own)) for worker, own in self._workers.items()
+            worker: (self._standing(own), _reached(own)) for worker, own in self._workers.items()
         }
         self._whole = False
 
@@ -63,7 +70,7 @@ class Roster:
         """Does what ``settle_run`` does."""
         reached = {worker: _reached(own) for worker, own in self._workers.items()}
         if self._whole or any(
-            _standing(self._workers[worker]) != standing or reached[worker] < step
+            self._standing(self._workers[worker]) != standing or reached[worker] < step
             for worker, (standing, step) in self._before.items()
         ):
             settle_run(self._connection, self.everyone(), **more)
@@ -72,16 +79,16 @@ class Roster:
         latest = {"_key": self._run, "_updated": updated, "_step": None if step < 0 else step}
         self._connection.execute(_ADVANCE, {**latest, **more})
 
-
-def _standing(own: list[AttemptRow]) -> list[object]:
-    """All that the run's status, health and start take from one worker's attempts."""
-    return [
-        (
-            (each.status, each.health, each.beside, each.started, each.position),
-            (each.found_earlier, bool(each.loops), each.status == "running" or each.updated),
-        )
-        for each in own
-    ]
+    def _standing(self, own: list[AttemptRow]) -> list[object]:
+        """All that the run's status, health and start take from one worker's attempts."""
+        return [
+            (
+                min(each.health, self._milder, key=HEALTHS.index),
+                (each.status, each.beside, each.started, each.position),
+                (each.found_earlier, bool(each.loops), each.status == "running" or each.updated),
+            )
+            for each in own
+        ]
 
 
 def _reached(own: list[AttemptRow]) -> int:

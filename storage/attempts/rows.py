@@ -9,13 +9,14 @@ from operator import attrgetter
 from sqlalchemy import Connection, Text, bindparam, case, insert, select, update
 
 from trainmon.reports.findings import CRASHED
+from trainmon.storage.at_once import AtOnce
 from trainmon.storage.bulk import update_rows
 from trainmon.storage.schema import attempts, runs
 from trainmon.storage.views import Health, Status
 
 # A run takes the first of these that any of its workers has.
 _STATUSES: tuple[Status, ...] = ("failed", "running", "interrupted", "lost", "finished")
-_HEALTHS: tuple[Health, ...] = ("error", "warning", "healthy", "unchecked")
+HEALTHS: tuple[Health, ...] = ("error", "warning", "healthy", "unchecked")
 
 INHERITED = 0
 """Stands in for an attempt's key in the records that a fork has copied from its ancestors."""
@@ -62,6 +63,7 @@ class AttemptRow:
 _LOAD = select(*(attempts.c[field.name] for field in fields(AttemptRow))).where(
     attempts.c.run == bindparam("run")
 )
+_LOOK = AtOnce(_LOAD)
 _LOAD_WORKER = _LOAD.where(attempts.c.worker == bindparam("worker"))
 _LOAD_WORKERS = _LOAD.where(attempts.c.worker.in_(bindparam("workers", expanding=True)))
 _FIXED = ("key", "run", "worker", "id")
@@ -87,6 +89,11 @@ def load_attempts(connection: Connection, run: int, worker: int | None = None) -
     query = _LOAD if worker is None else _LOAD_WORKER
     rows = connection.execute(query, {"run": run, "worker": worker}).all()
     return sorted(starmap(AttemptRow, rows), key=_order)
+
+
+def look_at_attempts(connection: Connection, run: int) -> list[AttemptRow]:
+    """Does what ``load_attempts`` does, for a caller that saves none of them."""
+    return sorted(starmap(AttemptRow, _LOOK.rows(connection, {"run": run})), key=_order)
 
 
 def load_attempts_of(connection: Connection, run: int, workers: Iterable[int]) -> list[AttemptRow]:
@@ -166,7 +173,7 @@ def _health_of(rows: list[AttemptRow], status: Status) -> Health:
     earlier = (each.health for own in resumed for each in continued(own))
     healths = [attempt.health for attempt in current(rows)]
     healths += [health for health in earlier if health not in ("healthy", "unchecked")]
-    health = min(set(healths), key=_HEALTHS.index)
+    health = min(set(healths), key=HEALTHS.index)
     return "unchecked" if health == "healthy" and status in CRASHED else health
 
 

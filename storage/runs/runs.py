@@ -22,6 +22,7 @@ from trainmon.storage.attempts.rows import (
     furthest,
     leading,
     load_attempts,
+    look_at_attempts,
     reached_by,
     taking_part,
 )
@@ -189,7 +190,7 @@ class RunStore:
         """With ``settings``, the first worker's attempts have their names, configs and changes."""
         with self._database.read() as connection:
             key = run_key(connection, id)
-            attempts = load_attempts(connection, key)
+            attempts = look_at_attempts(connection, key)
             losses = load_documents(connection, key, LossesReport)
             workers = by_worker(attempts)
             given = describe_settings(connection, workers[min(workers)]) if settings else {}

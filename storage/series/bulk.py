@@ -1,28 +1,35 @@
 """Reads many series of a run in a few queries. It knows nothing of what a fork inherits."""
 
+import json
 from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, select, text
 
 from trainmon.reports.limits import MAX_STEP
+from trainmon.storage.at_once import AtOnce
 from trainmon.storage.codec import Records, decode_pieces
-from trainmon.storage.schema import series
+from trainmon.storage.schema import chunks, series
 from trainmon.storage.series.parts import within
 
-_SERIES_A_QUERY = 400
-# SQLAlchemy would compile a list of values anew for each query, which takes longer than running it.
 _FROM_STEPS = """
-WITH wanted (series, low) AS (VALUES {})
-SELECT chunks.series, chunks.data FROM wanted JOIN chunks ON chunks.series = wanted.series
+SELECT chunks.series, chunks.first_step, chunks.data
+FROM (SELECT CAST(key AS BIGINT) AS series, CAST(value AS BIGINT) AS low FROM {}) AS wanted
+JOIN chunks ON chunks.series = wanted.series
 AND chunks.last_step >= wanted.low AND chunks.first_step >= coalesce((
     SELECT max(first_step) FROM chunks AS earlier
     WHERE earlier.series = wanted.series AND earlier.first_step <= wanted.low
 ), 0)
-ORDER BY chunks.series, chunks.first_step
 """
+# A list of values would make a new statement of each query, which takes longer than running it.
+_PAIRS = {"sqlite": "json_each(:lows)", "postgresql": "json_each_text(CAST(:lows AS json))"}
+_COLUMNS = chunks.c["series", "first_step", "data"]
+_CHUNKS = {
+    dialect: AtOnce(select(text(_FROM_STEPS.format(pairs)).columns(*_COLUMNS).subquery()))
+    for dialect, pairs in _PAIRS.items()
+}
 
 
 class Head(NamedTuple):
@@ -45,21 +52,16 @@ _HEADS = select(*(_c["count" if name == "points" else name] for name in Head._fi
 
 def load_heads(connection: Connection, run: int, *wanted: ColumnElement[bool]) -> list[Head]:
     """Those of the series that have points."""
-    rows = connection.execute(_HEADS.where(_c.run == run, _c["count"] > 0, *wanted)).all()
-    return list(map(Head._make, rows))
+    found = AtOnce(_HEADS.where(_c.run == run, _c["count"] > 0, *wanted))
+    return sorted(map(Head._make, found.rows(connection, {})))
 
 
 def points_from(connection: Connection, lows: Mapping[int, int]) -> Iterator[tuple[int, Records]]:
     """Given a step for each series' key, yields the keys with their points from that step on."""
-    pairs = [f"({key:d}, {low:d})" for key, low in lows.items()]
-    for start in range(0, len(pairs), _SERIES_A_QUERY):
-        query = _FROM_STEPS.format(", ".join(pairs[start : start + _SERIES_A_QUERY]))
-        for key, rows in groupby(connection.exec_driver_sql(query).all(), itemgetter(0)):
-            points = decode_pieces(row[1] for row in rows)
-            yield (
-                key,
-                within(points, lows[key], MAX_STEP) if points.item(0)[0] < lows[key] else points,
-            )
+    found = _CHUNKS[connection.dialect.name].rows(connection, {"lows": json.dumps(lows)})
+    for key, rows in groupby(sorted(found, key=itemgetter(0, 1)), itemgetter(0)):
+        points, low = decode_pieces(map(itemgetter(2), rows)), lows[key]
+        yield key, within(points, low, MAX_STEP) if points.item(0)[0] < low else points
 
 
 def last_points(connection: Connection, heads: Collection[Head], most: int) -> dict[int, Records]:

@@ -87,7 +87,7 @@ _FIGURES = ("first_step", "last_step", "count", "non_finite", "min", "max")
 _TAIL = ("series", *_FIGURES, "data")
 _LOADED = tuple(field.name for field in fields(_Series))
 _SERIES = select(*series.c[_LOADED])
-_OWN = (
+_TOP = select(func.max(series.c.position)).where(
     series.c.run == bindparam("run"),
     series.c.scope == bindparam("scope"),
     series.c.worker == bindparam("worker"),
@@ -194,19 +194,14 @@ class SeriesWriter:
         if len(rows) == len(names):
             return rows
         known = {row.name for row in rows}
-        top = self._connection.scalar(select(func.max(series.c.position)).where(*_OWN), own)
+        top = self._connection.scalar(_TOP, own)
         free = range(0 if top is None else top + 1, limits.METRICS)
         new = dict(zip((name for name in names if name not in known), free, strict=False))
         if not new:
             return rows
         blank = {**own, **_Series(0, "").columns()}
-        self._connection.execute(
-            insert(series),
-            [
-                {**blank, "name": name, "name_hash": name_hash(name), "position": position}
-                for name, position in new.items()
-            ],
-        )
+        made = [(name, name_hash(name), at, *blank.values()) for name, at in new.items()]
+        insert_rows(self._connection, series, ("name", "name_hash", "position", *blank), made)
         return rows + self._find(worker, scope, list(new))
 
     def _save(self, rows: list[_Series]) -> None:

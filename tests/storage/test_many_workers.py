@@ -5,17 +5,19 @@ import random
 from statistics import median
 
 import pytest
-from sqlalchemy import event
+from sqlalchemy import event, select
 
 from tests.support.reports import Writer, new_id
 from trainmon.reports import metrics
 from trainmon.reports.batch import Batch
+from trainmon.reports.findings import MAIN_CHECKS, DiagnosisReport, Finding
 from trainmon.reports.lifecycle import LoopReport
 from trainmon.storage import recent
 from trainmon.storage.attempts import roster
 from trainmon.storage.attempts.rows import load_attempts, settle_run
 from trainmon.storage.errors import ForbiddenError
 from trainmon.storage.lookup import run_key
+from trainmon.storage.schema import series
 from trainmon.storage.store import Store
 from trainmon.storage.views import SeriesQuery
 
@@ -102,3 +104,43 @@ def test_the_run_and_its_recent_steps_are_right_whichever_server_stores(database
             settle_run(connection, load_attempts(connection, run_key(connection, run)))
         assert store.runs.get(run).model_dump_json(exclude={"revision"}) == advanced
     other.close()
+
+
+def diagnosis(writer, health):
+    """A worker's own report of that health."""
+    place = {"id": "a", "code": "diverging", "step": 0, "last_step": 0}
+    sick = health in ("warning", "error")
+    found = [Finding(severity=health, message="m", **place)] if sick else []
+    checked = [] if health == "unchecked" else list(MAIN_CHECKS)
+    return DiagnosisReport(**writer.envelope, time=writer.tick(), findings=found, checked=checked)
+
+
+def test_a_run_has_its_worst_workers_health_and_a_hidden_change_reads_no_other(
+    store, post, monkeypatch
+):
+    rng, run, order = random.Random(0), new_id(), ["error", "warning", "healthy", "unchecked"]
+    writers, healths = [Writer(run, worker=rank) for rank in range(3)], ["unchecked"] * 3
+    post(*(writer.start() for writer in writers))
+    for _ in range(150):
+        rank = rng.randrange(3)
+        healths[rank] = rng.choice(order)
+        post(diagnosis(writers[rank], healths[rank]))
+        assert store.runs.get(run).health == min(healths, key=order.index)
+    post(diagnosis(writers[0], "error"), diagnosis(writers[1], "unchecked"))
+    monkeypatch.setattr(roster, "load_attempts", None)
+    post(diagnosis(writers[1], "healthy"))
+    assert store.runs.get(run).health == "error"
+
+
+def test_ranks_with_equally_many_series_do_not_fold_them_all_at_once(store, post):
+    run = new_id()
+    writers = [Writer(run, worker=rank) for rank in range(32)]
+    post(*(own.points([0], **{f"m{at}": 1 for at in range(32)}) for own in writers))
+    folded = []
+    for step in range(1, 48):
+        post(*(own.points([step], m0=step) for own in writers))
+        with store._database.read() as connection:
+            own = select(series.c.tails).filter_by(run=run_key(connection, run), name="m0")
+            folded.append(connection.scalars(own).all().count(0))
+    assert sum(folded) >= 32
+    assert max(folded) <= 8
