@@ -4,6 +4,8 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+from operator import lt
 from typing import TypeVar
 
 from trainmon.diagnosis import names
@@ -55,12 +57,17 @@ class HistoryRecorder:
 
     def add(self, report: Report) -> None:
         if isinstance(report, StatsReport):
-            found: dict[str, list[tuple[int, float]]] = defaultdict(list)
+            # Columns, because a pair for each point would keep the garbage collector busy.
+            found: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
             for table in report.scalars:
                 for name in filter(self.wants, table.values):
-                    found[name] += zip(table.steps, table.values[name], strict=True)
-            for name, points in found.items():
-                self.extend(name, sorted(points))
+                    found[name][0].extend(table.steps)
+                    found[name][1].extend(table.values[name])
+            for name, (steps, values) in found.items():
+                if all(map(lt, steps, steps[1:])):
+                    self._extend(name, steps, values)
+                else:
+                    self.extend(name, sorted(zip(steps, values, strict=True)))
         elif isinstance(report, AuditReport) and CONTINUITY in report.results:
             results = {CONTINUITY: report.results[CONTINUITY]}
             audits = self._history.audits
@@ -69,20 +76,22 @@ class HistoryRecorder:
 
     def extend(self, name: str, points: Sequence[tuple[int, float]]) -> None:
         """Adds sorted points to a metric that is wanted. Steps that it has passed are left out."""
-        history = self._history
-        own = history.series[name]
-        if own.steps:
-            points = points[bisect_right(points, (own.steps[-1], math.inf)) :]
-        if points:
-            history.last_step = max(history.last_step or 0, points[-1][0])
-            own.steps.extend([step for step, value in points if math.isfinite(value)])
-            own.values.extend([value for _, value in points if math.isfinite(value)])
-        if len(own.steps) > _HEAD + 2 * _MIDDLE + _TAIL:
-            _thin(own)
+        self._extend(name, [step for step, _ in points], [value for _, value in points])
 
     def history(self, findings: Sequence[Finding]) -> History:
         """It shares its lists with the recorder."""
         return self._history.model_copy(update={"findings": list(findings)})
+
+    def _extend(self, name: str, steps: list[int], values: list[float]) -> None:
+        history = self._history
+        own = history.series[name]
+        if (first := bisect_right(steps, own.steps[-1]) if own.steps else 0) < len(steps):
+            history.last_step = max(history.last_step or 0, steps[-1])
+            finite = list(map(math.isfinite, values[first:]))
+            own.steps.extend(compress(steps[first:], finite))
+            own.values.extend(compress(values[first:], finite))
+        if len(own.steps) > _HEAD + 2 * _MIDDLE + _TAIL:
+            _thin(own)
 
 
 def before(history: History, step: int) -> History:

@@ -83,10 +83,8 @@ class ResumeMismatch(BuiltinRule):
     def on_column(self, role: Role, name: str, table: Scalars) -> None:
         if role != "loss":
             return
-        points = list(zip(table.steps, table.values[name], strict=True))
-        if self._new_losses is None and not self._is_due(table.steps[-1]):
-            points = points[-_BEFORE:]
-        for step, value in points:
+        first = -_BEFORE if self._new_losses is None and not self._is_due(table.steps[-1]) else 0
+        for step, value in zip(table.steps[first:], table.values[name][first:], strict=True):
             self._reach(step)
             if math.isfinite(value) and self._new_losses is not None and step >= self._step:
                 self._new_losses.append(value)
