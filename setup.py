@@ -12,7 +12,12 @@ extensions = [
         extra_compile_args=["-O3", "-fopenmp-simd", "-fno-wrapv"],
         optional=True,  # Without a C compiler the install goes on, and Python does its work.
     )
-    for folder, name in (("base", "_rows"), ("stats", "_moments"), ("tensors", "_norms"))
+    for folder, name in (
+        ("base", "_rows"),
+        ("delivery", "_steady"),
+        ("stats", "_moments"),
+        ("tensors", "_norms"),
+    )
 ]
 # setuptools never cleans build/, and would ship the modules that an older checkout left there.
 with TemporaryDirectory() as build:

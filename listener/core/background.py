@@ -16,6 +16,7 @@ from trainmon.listener.core.history_file import HistoryFile
 from trainmon.listener.core.loop import LoopTracker
 from trainmon.listener.core.options import Options
 from trainmon.listener.core.resume import Start
+from trainmon.listener.delivery import steady
 from trainmon.listener.delivery.address import journals_in
 from trainmon.listener.delivery.analysis_thread import AnalysisThread
 from trainmon.listener.delivery.journal.stream import StreamInfo
@@ -79,7 +80,10 @@ class Background:
         # Written here, because the writer thread would journal the first values before it.
         writer.write(start)
         split = partial(loop.split, start=found, time_of=writer.time_of)
-        start_thread("writer", WriterThread(queue, writer, guard, totals, split).run)
+        flows = (
+            steady.SteadyWriter(queue, writer, marker) if steady.COMPILED and not prompt else None
+        )
+        start_thread("writer", WriterThread(queue, writer, guard, totals, split, flows).run)
         analysis = AnalysisThread(
             queue, writer, guard, totals, analyse=self.analysis.analyse, tick=self._tick
         )

@@ -56,37 +56,52 @@ class ResumeMarker:
             with suppress(OSError):
                 self._path.touch()
                 self._file = FileIO(self._path, "r+")
-            self.touch()
+            self._save()
 
     def reached(self) -> int:
         """The loop's last step, which at first is the earlier attempt's. It is -1 without one."""
         return self._content[1]
 
+    @property
+    def file(self) -> FileIO | None:
+        """For ``delivery/_steady.c``, which writes later steps in the place of the step."""
+        return self._file
+
+    def is_at(self, step: int) -> bool:
+        """Whether this attempt has reached ``step``, and no later one."""
+        return self._content == (self._started, step)
+
     def reach(self, step: int) -> None:
         if step >= 0 and (self._started, step) != self._content:
             self._content = self._started, step
-            self.touch()
+            self._save()
 
     def touch(self) -> None:
-        """Writes the marker with the present time. Any thread may call it."""
-        if file := self._file:
-            data = _STEP.pack(*self._content) + _TIME.pack(time.time() + self._offset)
-            try:
-                if sys.platform == "win32":
-                    file.seek(0)
-                    file.write(data)
-                else:
-                    # One system call, because each one hands the GIL to the trainer and back.
-                    os.pwrite(file.fileno(), data, 0)
-            except (OSError, ValueError):
-                pass
+        """Writes the present time, and leaves the step. Any thread may call it."""
+        self._write(b"")
 
     def close(self) -> None:
-        self.touch()
+        self._save()
         if self._file:
             with suppress(OSError):
                 self._file.close()
         self._lock.release()
+
+    def _save(self) -> None:
+        self._write(_STEP.pack(*self._content))
+
+    def _write(self, step: bytes) -> None:
+        if file := self._file:
+            data, place = step + _TIME.pack(time.time() + self._offset), _STEP.size - len(step)
+            try:
+                if sys.platform == "win32":
+                    file.seek(place)
+                    file.write(data)
+                else:
+                    # One system call, because each one hands the GIL to the trainer and back.
+                    os.pwrite(file.fileno(), data, place)
+            except (OSError, ValueError):
+                pass
 
 
 @dataclass(frozen=True)

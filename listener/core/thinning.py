@@ -16,6 +16,8 @@ _SHORT_STEP = 0.8 * LONG_STEP
 _GAPS = 7, 11, 17, 23, 31, 47, 67, 97, 149, 211, 307, 499, 997
 _MILD_GAP = 11
 _REVIEWS = 5
+# The two light iterations beside a detailed one change the hooks, which costs as much again.
+_SWITCHING = 2
 
 
 class Thinning:
@@ -49,7 +51,9 @@ class Thinning:
         # Once thinned, the figures come back in full only if they fit with ease.
         fits = detailed <= max(room, least) * step * (1.0 if self.gap == 1 else 0.8)
         if 0 < step < _SHORT_STEP and not fits and self.is_possible():
-            needed = math.ceil((detailed - light) / max(room * step - light, least * step))
+            needed = math.ceil(
+                (detailed - light) / max(room * step - light, least * step / _SWITCHING)
+            )
             gap = next((each for each in _GAPS if each >= needed), _GAPS[-1])
             if self.gap > 1 and self.gap / 2 < needed <= self.gap:
                 return

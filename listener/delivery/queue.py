@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from trainmon.listener.base.channel import Work
 from trainmon.listener.base.guard import Guard
@@ -18,6 +18,9 @@ from trainmon.listener.base.rows import Entry, Row, Table
 from trainmon.listener.base.threads import Wakeup
 from trainmon.listener.delivery.backpressure import Backpressure
 from trainmon.listener.delivery.sink import SAMPLES
+
+if TYPE_CHECKING:
+    from trainmon.listener.delivery._steady import Flow
 
 # Soft and hard limits, in points. The soft one is what the writer thread journals in about 5 ms.
 _ROW_LIMITS = 8192, 400_000
@@ -57,6 +60,8 @@ class ReportQueue:
         self.tables = Backpressure(*_TABLE_LIMITS, 3.0, self.analysis_wakeup.send)
         self.writer_is_asleep = False
         """The writer thread has found nothing to do, and waits to be woken."""
+        self.flow: Flow | None = None
+        """It journals steady rows for the writer thread, and is told of each new entry."""
         self.is_urgent = False
         """Something waits for the writer thread, so it must not gather more rows first."""
         self.samples_can_wait = False
@@ -69,7 +74,9 @@ class ReportQueue:
     def put(self, step: int, clock: float, row: Row) -> None:
         if self.rows.take(len(row) + ROW_WEIGHT):
             self.incoming.append((step, clock, row))
-            if self.writer_is_asleep:
+            if flow := self.flow:
+                flow.follow()
+            elif self.writer_is_asleep:
                 self.writer_is_asleep = False
                 self.writer_wakeup.send()
         else:
@@ -85,7 +92,9 @@ class ReportQueue:
             self._guard.lose(what)
             return
         self.incoming.append(Job(work, weight, is_sample=what == SAMPLES))
-        if self.writer_is_asleep:
+        if flow := self.flow:
+            flow.follow()
+        elif self.writer_is_asleep:
             self.writer_is_asleep = False
             self.writer_wakeup.send()
 
@@ -126,4 +135,6 @@ class ReportQueue:
 
     def _hurry_writer(self) -> None:
         self.is_urgent = True
+        if flow := self.flow:
+            flow.end()
         self.writer_wakeup.send()

@@ -32,7 +32,7 @@ class ReportWriter:
 
     def write_rows(self, entries: list[Entry]) -> list[Table]:
         written = []
-        for tables in tabulate(entries, self._fresh_epoch(), self._guard):
+        for tables in tabulate(entries, self.fresh_epoch(), self._guard):
             self._write_tables(tables, max([table["times"][-1] for table in tables]))
             written += tables
         return written
@@ -40,10 +40,25 @@ class ReportWriter:
     def write_alike(self, entries: list[Entry]) -> list[Table]:
         """Writes the rows if they are alike, which takes far fewer calls. Otherwise it returns no
         tables, and has written nothing."""
-        tables = alike_tables(entries, self._fresh_epoch())
+        tables = alike_tables(entries, self.fresh_epoch())
         for table in tables:
             self._write_tables([table], table["times"][-1])
         return tables
+
+    def pieces(self, names: tuple[str, ...]) -> tuple[bytes, ...]:
+        """The JSON of a report with one table: what comes around its time and its columns."""
+        head = to_json(self._head)[:-1] + b',"time":'
+        first, *others = (to_json(name) + b":[" for name in names)
+        table = b',"scalars":[{"steps":[', b'],"times":[', b'],"values":{' + first
+        return head, *table, *(b"]," + each for each in others), b"]}}]}"
+
+    def fresh_epoch(self) -> float:
+        """Times come from the steady clock, which keeps points in order. Its offset from UTC is
+        set again only after the machine has slept."""
+        epoch = time.time() - time.perf_counter()
+        if epoch > self._epoch + 1:
+            self._epoch = epoch
+        return self._epoch
 
     def time_of(self, clock: float) -> float:
         """Returns the time that a row gets, given its reading of ``time.perf_counter``."""
@@ -51,7 +66,9 @@ class ReportWriter:
 
     def tables_of(self, entries: list[Entry]) -> list[Table]:
         """The tables that ``write_rows`` would return, without writing them."""
-        return [table for part in tabulate(entries, self._epoch, self._guard) for table in part]
+        return alike_tables(entries, self._epoch) or [
+            table for part in tabulate(entries, self._epoch, self._guard) for table in part
+        ]
 
     def write(self, report: Report) -> None:
         if isinstance(report, StatsReport) and report.samples:
@@ -62,14 +79,6 @@ class ReportWriter:
                 self._lose(f"{report.type} reports")
         elif not self._append(report):
             self._lose("diagnoses" if isinstance(report, DiagnosisReport) else "other reports")
-
-    def _fresh_epoch(self) -> float:
-        """Times come from the steady clock, which keeps points in order. Its offset from UTC is
-        set again only after the machine has slept."""
-        epoch = time.time() - time.perf_counter()
-        if epoch > self._epoch + 1:
-            self._epoch = epoch
-        return self._epoch
 
     def _write_tables(self, tables: list[Table], latest: float) -> None:
         report = {**self._head, "time": latest, "scalars": tables}

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trainmon.listener.base import device_gate
 from trainmon.listener.base.channel import Work
@@ -17,6 +17,7 @@ from trainmon.listener.base.totals import Totals
 from trainmon.listener.delivery.queue import REPORT_BYTES, ROW_WEIGHT, Job, ReportQueue, Tables
 from trainmon.listener.delivery.report_writer import ReportWriter
 from trainmon.listener.delivery.scalar_tables import clean_row, count_points
+from trainmon.listener.delivery.steady import SteadyWriter
 
 # Together with the wait for the interpreter lock, this keeps what `kill -9` can cost under 50 ms.
 TICK_SECONDS = 0.04
@@ -50,10 +51,13 @@ class WriterThread:
         guard: Guard,
         totals: Totals,
         split: Callable[[list[Entry]], Iterable[list[Entry] | Work]],
+        steady: SteadyWriter | None = None,
     ) -> None:
         """``split`` gets each group of rows. It returns them, and may put reports between them."""
         self._queue, self._writer, self._guard = queue, writer, guard
-        self._totals, self._split = totals, split
+        self._totals, self._split, self._steady = totals, split, steady
+        self._last_alike: Entry | None = None
+        """The last row, if those of the last look were alike and no one was waiting for them."""
         self._waiting: deque[_Waiting | Job] = deque()
         self._barriers, self._lone_looks = 0, _LONE_LOOKS
         self._has_paused = False
@@ -63,17 +67,26 @@ class WriterThread:
     def run(self) -> None:
         queue, times = self._queue, self._totals.background_time
         while not queue.stopped:
-            self._sleep()
             try:
+                if (written := self._flow()) is None:
+                    self._sleep()
                 if not self._waiting:
                     self._advanced_at = time.monotonic()
-                self._take_incoming()
+                self._take_incoming(written or 0)
                 if self._waiting:
                     self._release_ready()
             except Exception as error:
                 if not self._guard.background.absorbs(error):
                     raise
             times["writer"] = time.thread_time()
+
+    def _flow(self) -> int | None:
+        """Waits in a flow, if the rows are steady. Returns how many it has journaled."""
+        last, self._last_alike = self._last_alike, None
+        if not (last and self._steady) or self._lone_looks or self._waiting:
+            return None
+        pause = self._looked_at + TICK_SECONDS - time.monotonic()
+        return self._steady.journal(tuple(last[2]), last[0], pause, TICK_SECONDS)
 
     def _sleep(self) -> None:
         """A look costs far more than its rows do. So rows that come often are gathered for a whole
@@ -96,10 +109,14 @@ class WriterThread:
         if not queue.is_urgent and (left := due - time.monotonic()) > 0:
             wait(left)
 
-    def _take_incoming(self) -> None:
-        incoming = self._queue.incoming
+    def _take_incoming(self, written: int) -> None:
+        """The first ``written`` entries are rows that are already in the journal."""
+        queue, incoming = self._queue, self._queue.incoming
+        was_urgent, queue.is_urgent = queue.is_urgent, False
+        self._looked_at = time.monotonic()
+        if written:
+            self._take_rows([cast(Entry, incoming.popleft()) for _ in range(written)], written=True)
         entries: list[Entry] = []
-        self._looked_at, self._queue.is_urgent = time.monotonic(), False
         for _ in range(len(incoming)):
             item = incoming.popleft()
             if isinstance(item, Job):
@@ -111,9 +128,12 @@ class WriterThread:
         if entries:
             last = entries[-1][1]
             span = last - entries[0][1]
-            self._lone_looks = self._lone_looks + 1 if span < TICK_SECONDS / 4 else 0
+            lone = span < TICK_SECONDS / 4 and not written
+            self._lone_looks = self._lone_looks + 1 if lone else 0
             self._has_paused = (time.perf_counter() - last) * len(entries) > 2 * span
             self._take_rows(entries)
+        if was_urgent:
+            self._last_alike = None
 
     def _take_job(self, job: Job) -> None:
         keeps_order = job.is_barrier or isinstance(job.work, Deferred)
@@ -123,16 +143,21 @@ class WriterThread:
         else:
             self._pass_on(job)
 
-    def _take_rows(self, entries: list[Entry]) -> None:
+    def _take_rows(self, entries: list[Entry], *, written: bool = False) -> None:
         if not entries:
             return
+        self._last_alike = None
         points = count_points(entries)
         try:
             for part in self._split(entries):
                 if not isinstance(part, list):
                     self._take_job(Job(part, 0))
+                elif written and part:
+                    self._diagnose(self._writer.tables_of(part), count_points(part))
+                    self._last_alike = part[-1]
                 elif not self._waiting and part and (tables := self._writer.write_alike(part)):
                     self._diagnose(tables, len(part) * len(tables[0]["values"]))
+                    self._last_alike = part[-1]
                 elif self._waiting or not self._are_ready(part):
                     self._write_plain_numbers(part)
                 elif part:

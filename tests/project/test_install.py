@@ -93,7 +93,7 @@ def test_an_install_records_a_run_and_serves_its_page(tmp_path, monkeypatch, cop
     if source != "editable":
         installed = {path.name.split("-")[0] for path in packages.iterdir()}
         assert installed == {"trainmon", "borrowed.pth"}
-    for name in ("_moments", "_norms", "_rows"):
+    for name in ("_moments", "_norms", "_rows", "_steady"):
         assert any(packages.rglob(f"{name}*.so")) == (source == "folder" and COMPILED)
 
     work.mkdir()

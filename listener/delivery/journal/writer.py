@@ -6,10 +6,12 @@ import platform
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
 from itertools import dropwhile
 from pathlib import Path
+from typing import Protocol
 
 from trainmon.listener.delivery.journal import records
 from trainmon.listener.delivery.journal.lock import Lock
@@ -32,6 +34,13 @@ HELD_BYTES = 32 << 20
 _RETRY_SECONDS = 1.0
 
 
+class Borrower(Protocol):
+    number: int
+    """That of the next record."""
+
+    def end(self) -> None: ...
+
+
 class Journal(Stream):
     """A stream that this process writes. Writing is thread-safe, and raises no disk errors.
 
@@ -41,10 +50,10 @@ class Journal(Stream):
 
     def __init__(self, directory: Path, info: StreamInfo, limit: int) -> None:
         super().__init__(directory / info.id, info)
-        self.count = 0
-        """How many records have been appended."""
+        self._count = 0
         self.limit = limit
         self._writing = threading.Lock()
+        self._borrower: Borrower | None = None
         self._alive = Lock(self.path / LOCK)
         self._file: FileIO | None = None
         self._held: deque[Record] = deque()
@@ -55,23 +64,50 @@ class Journal(Stream):
         self._offers: Counter[str] = Counter()
 
     @property
+    def count(self) -> int:
+        """How many records have been appended."""
+        return borrower.number if (borrower := self._borrower) else self._count
+
+    @property
     def unwritten(self) -> int:
         """How many records are neither on the disk nor on the server."""
         return sum(record.number >= self.next for record in list(self._held))
 
     def append(self, payload: bytes, *, vital: bool = False) -> bool:
         """Returns False if both disk and memory are full. A ``vital`` record always fits."""
-        with self._writing:
+        with self._turn():
             if self._held:
                 self._write_held()
             if self._held_bytes > HELD_BYTES and not vital:
                 return False
-            record = Record(self.count, payload)
+            record = Record(self._count, payload)
             if self._held or not self._write(record):
                 self._held.append(record)
                 self._held_bytes += len(payload)
-            self.count += 1
+            self._count += 1
             return True
+
+    def lend(self, borrower: Borrower, write: Callable[[int], tuple[int, int, bool]]) -> int | None:
+        """Lets ``write`` append whole records to the open segment, until another thread needs it.
+
+        It gets the file's descriptor. It returns a result, the bytes that it has written, and
+        whether the disk has failed. While records wait in memory it is not called.
+        """
+        with self._writing:
+            if self._held or self._file is None or self._segment_bytes >= SEGMENT_BYTES:
+                return None
+            borrower.number = self._count
+            self._borrower = borrower
+            try:
+                result, size, failed = write(self._file.fileno())
+            finally:
+                self._count = borrower.number
+                self._borrower = None
+            self._segment_bytes += size
+            self._disk_bytes += size
+            if failed:
+                self._close_segment()  # What follows a torn record goes into a new segment.
+            return result
 
     def admits(self, what: str) -> bool:
         """Whether to keep the next of a series of bulky reports.
@@ -89,7 +125,7 @@ class Journal(Stream):
 
     def sync(self) -> None:
         """Flushes what has been written to the disk, or to a network file system's server."""
-        with self._writing:
+        with self._turn():
             self._write_held()
             paths, self._unsynced = self._unsynced, set()
             paths.update([Path(self._file.name)] if self._file else [])
@@ -104,13 +140,13 @@ class Journal(Stream):
 
     def begin_again(self) -> None:
         """Starts new files, after someone has deleted the journal's folder."""
-        with self._writing:
+        with self._turn():
             self._close_segment()
             self._alive.release()
             self._created = False
 
     def close(self) -> None:
-        with self._writing:
+        with self._turn():
             self._retry_at = 0.0
             self._write_held()
             self._close_segment()
@@ -128,6 +164,12 @@ class Journal(Stream):
         super().acknowledge(number)
         if self._disk_bytes > SEGMENT_BYTES or self._disk_bytes >= self.limit:
             self._disk_bytes = self.size() if self.next < self.count else 0
+
+    def _turn(self) -> threading.Lock:
+        """The lock for writing. A borrower who holds it is asked to end."""
+        if borrower := self._borrower:
+            borrower.end()
+        return self._writing
 
     def _write_held(self) -> None:
         while self._held and self._held[0].number < self.next:
