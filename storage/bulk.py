@@ -22,9 +22,21 @@ def select_rows(
     """The rows that have the values in ``equal``, and in one more column one of some values."""
     name, values = among
     query = _select(table.name, columns, (*equal, name), len(values), _mark(connection))
-    if connection.dialect.name == "sqlite":
-        return _on_sqlite(connection, query, (*equal.values(), *values))
-    return connection.exec_driver_sql(query, (*equal.values(), *values)).all()
+    return _fetch(connection, query, (*equal.values(), *values))
+
+
+def take_rows(
+    connection: Connection,
+    table: Table,
+    columns: tuple[str, ...],
+    equal: Mapping[str, object],
+    between: tuple[str, int, int] | None = None,
+) -> Sequence[Any]:
+    """Deletes the rows that have the values in ``equal``, and in one more column a value within a
+    range. Returns their ``columns``, in no order."""
+    mark = _mark(connection)
+    query = _delete(table.name, columns, tuple(equal), between and between[0], mark)
+    return _fetch(connection, query, (*equal.values(), *(between[1:] if between else ())))
 
 
 def insert_rows(connection: Connection, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
@@ -43,13 +55,15 @@ def _execute(connection: Connection, statement: Callable[[str, int], str], rows:
     if connection.dialect.name == "sqlite":
         for start in range(0, len(rows), _ROWS_A_STATEMENT):
             some = rows[start : start + _ROWS_A_STATEMENT]
-            _on_sqlite(connection, statement(mark, len(some)), tuple(chain.from_iterable(some)))
+            _fetch(connection, statement(mark, len(some)), tuple(chain.from_iterable(some)))
     elif rows:
         connection.exec_driver_sql(statement(mark, 1), rows)
 
 
-def _on_sqlite(connection: Connection, statement: str, values: tuple[Any, ...]) -> list[Any]:
-    """SQLAlchemy would take longer than such a statement does."""
+def _fetch(connection: Connection, statement: str, values: tuple[Any, ...]) -> Sequence[Any]:
+    if connection.dialect.name != "sqlite":
+        return connection.exec_driver_sql(statement, values).all()
+    # SQLAlchemy would take longer than SQLite does.
     driver: sqlite3.Connection = connection.connection.dbapi_connection  # type: ignore[assignment]
     try:
         return driver.execute(statement, values).fetchall()
@@ -69,6 +83,16 @@ def _select(
     conditions = [f'"{name}" = {mark}' for name in where[:-1]]
     conditions.append(f'"{where[-1]}" IN ({", ".join([mark] * choices)})')
     return f"SELECT {names} FROM {table} WHERE {' AND '.join(conditions)}"
+
+
+@cache
+def _delete(
+    table: str, columns: tuple[str, ...], equal: tuple[str, ...], between: str | None, mark: str
+) -> str:
+    conditions = [f'"{name}" = {mark}' for name in equal]
+    conditions += [f'"{between}" BETWEEN {mark} AND {mark}'] if between else []
+    names = ", ".join(f'"{name}"' for name in columns)
+    return f"DELETE FROM {table} WHERE {' AND '.join(conditions)} RETURNING {names}"
 
 
 @cache

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 import zstandard
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, select
+from sqlalchemy import ColumnElement, Connection, bindparam, func, select
 
 from trainmon.reports.base import Document, Report
 from trainmon.reports.findings import DiagnosisReport
@@ -15,7 +15,7 @@ from trainmon.reports.formats import parse_known
 from trainmon.reports.provenance import ProvenanceReport
 from trainmon.storage import contents
 from trainmon.storage.at_once import AtOnce
-from trainmon.storage.bulk import insert_rows
+from trainmon.storage.bulk import insert_rows, take_rows
 from trainmon.storage.codec import compress
 from trainmon.storage.database import Database
 from trainmon.storage.errors import NotFoundError
@@ -26,9 +26,8 @@ from trainmon.storage.views import DocumentInfo, DocumentName
 R = TypeVar("R", bound=Report)
 _c = documents.c
 _COLUMNS = ("run", "worker", "type", "attempt", "name", "name_hash", "step", "time", "body")
-_REPLACED = delete(documents).where(
-    *(_c[name] == bindparam(name) for name in ("run", "type", "worker", "name_hash", "attempt"))
-)
+_IDENTITY = ("run", "type", "worker", "name_hash", "attempt")
+"""A document that replaces another has these in common with it."""
 _OF_TYPE = AtOnce(
     select(_c.key, _c.body).where(_c.run == bindparam("run"), _c.type == bindparam("type"))
 )
@@ -39,7 +38,8 @@ def add_document(connection: Connection, run: int, report: Document | DiagnosisR
     name, step = name_and_step(report)
     row = run, report.worker, report.type, report.attempt, name, name_hash(name), step, report.time
     if not isinstance(report, Document) or report.replaces:
-        connection.execute(_REPLACED, dict(zip(_COLUMNS, row, strict=False)))
+        same = {name: row[_COLUMNS.index(name)] for name in _IDENTITY}
+        take_rows(connection, documents, ("key",), same)
     shares = isinstance(report, ProvenanceReport)
     body = contents.pack(connection, run, report) if shares else encode_document(report)
     insert_rows(connection, documents, _COLUMNS, [(*row, body)])

@@ -72,6 +72,8 @@ def known_codes(store: Store, run: str) -> set[str]:
 def catch_up(store: Store, run: str) -> None:
     """Diagnoses all data of each worker that sends no diagnosis of its own."""
     own = store.diagnoses.self_diagnosed(run)
+    if len(own) == store.runs.count_workers(run):
+        return
     for state in store.runs.workers(run):
         if (worker := state.worker) in own:
             continue

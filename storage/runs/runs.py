@@ -41,6 +41,7 @@ from trainmon.storage.runs.conditions import read_conditions
 from trainmon.storage.runs.duration import DURATION
 from trainmon.storage.runs.progress import load_progress
 from trainmon.storage.runs.query import SHOWN_METRICS, matching_keys
+from trainmon.storage.schema import attempts as attempts_table
 from trainmon.storage.schema import deleted_runs, name_hash, runs, series
 from trainmon.storage.scope import check_writable, sees, visible
 from trainmon.storage.series.parts import METRIC_COLUMNS, to_metric
@@ -164,6 +165,12 @@ class RunStore:
         with self._database.read() as connection:
             row = connection.execute(_FIRST_WORKER, {"id": id}).first()
             return row.first_worker if row and sees(connection, row.project) else 0
+
+    def count_workers(self, id: str) -> int:
+        with self._database.read() as connection:
+            own = attempts_table.c.run == run_key(connection, id)
+            workers = select(func.count(attempts_table.c.worker.distinct())).where(own)
+            return connection.scalars(workers).one()
 
     def lineage(self, id: str) -> Lineage:
         with self._database.read() as connection:

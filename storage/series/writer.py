@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from trainmon.reports import limits
 from trainmon.storage.attempts.rows import INHERITED, AttemptRow
 from trainmon.storage.attempts.supersede import Rewinds, first_steps_of
 from trainmon.storage.attempts.timeline import Timeline
-from trainmon.storage.bulk import insert_rows, select_rows, update_rows
+from trainmon.storage.bulk import insert_rows, select_rows, take_rows, update_rows
 from trainmon.storage.codec import POINT, Records, decode_pieces, decode_points, encode_points, join
 from trainmon.storage.schema import chunks, name_hash, series, superseded_chunks
 from trainmon.storage.series import downsample
@@ -94,13 +94,11 @@ _TOP = select(func.max(series.c.position)).where(
 )
 _SAVED = (*_Series(0, "").columns(), "key")
 _saved = attrgetter(*_SAVED)
-_ADD_CHUNK = insert(chunks)
 _RANGE = (
     chunks.c.series == bindparam("series"),
     chunks.c.first_step.between(bindparam("low"), bindparam("high")),
 )
 _READ_RANGE = select(chunks.c.data).where(*_RANGE).order_by(chunks.c.first_step)
-_DELETE_RANGE = delete(chunks).where(*_RANGE)
 _NO_POINTS = np.empty(0, POINT)
 
 
@@ -292,14 +290,13 @@ class SeriesWriter:
 
     def _take(self, row: _Series, low: int, high: int) -> Records:
         """Removes and returns the chunks that begin within a range of steps."""
-        span = {"series": row.key, "low": low, "high": high}
-        taken = decode_pieces(self._connection.scalars(_READ_RANGE, span).all())
-        self._connection.execute(_DELETE_RANGE, span)
-        return taken
+        own, span = {"series": row.key}, ("first_step", low, high)
+        taken = take_rows(self._connection, chunks, ("first_step", "data"), own, span)
+        return decode_pieces(data for _, data in sorted(taken, key=itemgetter(0)))
 
     def _write(self, row: _Series, pieces: list[Records]) -> None:
-        if pieces:
-            self._connection.execute(_ADD_CHUNK, [_chunk(row.key, piece) for piece in pieces])
+        if made := [_chunk(row.key, piece) for piece in pieces]:
+            insert_rows(self._connection, chunks, tuple(made[0]), [(*m.values(),) for m in made])
 
     def _supersede(self, row: _Series, points: Records) -> None:
         row.superseded += len(points)
