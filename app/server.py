@@ -34,7 +34,8 @@ from trainmon.storage.store import Store
 logger = logging.getLogger("trainmon.server")
 
 _OPEN_FILES = 65_536
-_OBJECTS_A_COLLECTION = 50_000
+# More than the parsed batches that can wait at once, so that these alone start no collection.
+_OBJECTS_A_COLLECTION = 200_000
 
 
 def listen(host: str, port: int) -> socket.socket:

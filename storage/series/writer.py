@@ -34,7 +34,7 @@ _TAILS: dict[Scope, int] = {"metric": 16, "system": 64}
 _NAMES_A_QUERY = 2000
 # Up to this many points, a loop in Python is quicker than the calls into NumPy.
 _SHORT = 64
-_GOLDEN = (5**0.5 - 1) / 2
+_NEIGHBOURS, _GOLDEN = 16, (5**0.5 - 1) / 2
 
 
 @dataclass
@@ -327,12 +327,13 @@ class SeriesWriter:
 
 
 def _stagger(key: int, span: int) -> int:
-    """Spreads the folds of series that are logged together.
+    """Spreads the folds of many series over time.
 
-    A remainder would not: ranks have equally many series, so their keys are evenly spaced.
-    Multiples of the golden ratio spread evenly at any spacing.
+    Neighbours fold together, because their tails share the database's pages. Ranks have equally
+    many series, so a remainder would give all ranks the same turns. Multiples of the golden ratio
+    spread at any such spacing.
     """
-    return int(key * _GOLDEN % 1 * span)
+    return int(key // _NEIGHBOURS * _GOLDEN % 1 * span)
 
 
 def _present(*values: N | None) -> Iterable[N]:
