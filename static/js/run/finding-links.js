@@ -33,8 +33,9 @@ function link(finding, tab, text, params) {
 
 function mainLink(finding) {
   const { tab, subject, heat_map: map } = VIEWS.get(finding.code) ?? {};
-  if (tab || finding.rank != null) {
-    const own = finding.rank == null && tab;
+  const singledOut = finding.rank != null && run.state.workers.length > 1;
+  if (tab || singledOut) {
+    const own = !singledOut && tab;
     return link(
       finding,
       own || "workers",
