@@ -14,6 +14,8 @@ from trainmon.storage.codec import Records, decode_pieces
 from trainmon.storage.schema import chunks, series
 from trainmon.storage.series.parts import within
 
+# Each series may bring a whole chunk, however few of its points are wanted.
+_SERIES_A_QUERY = 200
 _FROM_STEPS = """
 SELECT chunks.series, chunks.first_step, chunks.data
 FROM (SELECT CAST(key AS BIGINT) AS series, CAST(value AS BIGINT) AS low FROM {}) AS wanted
@@ -58,10 +60,13 @@ def load_heads(connection: Connection, run: int, *wanted: ColumnElement[bool]) -
 
 def points_from(connection: Connection, lows: Mapping[int, int]) -> Iterator[tuple[int, Records]]:
     """Given a step for each series' key, yields the keys with their points from that step on."""
-    found = _CHUNKS[connection.dialect.name].rows(connection, {"lows": json.dumps(lows)})
-    for key, rows in groupby(sorted(found, key=itemgetter(0, 1)), itemgetter(0)):
-        points, low = decode_pieces(map(itemgetter(2), rows)), lows[key]
-        yield key, within(points, low, MAX_STEP) if points.item(0)[0] < low else points
+    query, pairs = _CHUNKS[connection.dialect.name], list(lows.items())
+    for start in range(0, len(pairs), _SERIES_A_QUERY):
+        some = json.dumps(dict(pairs[start : start + _SERIES_A_QUERY]))
+        found = sorted(query.rows(connection, {"lows": some}), key=itemgetter(0, 1))
+        for key, rows in groupby(found, itemgetter(0)):
+            points, low = decode_pieces(map(itemgetter(2), rows)), lows[key]
+            yield key, within(points, low, MAX_STEP) if points.item(0)[0] < low else points
 
 
 def last_points(connection: Connection, heads: Collection[Head], most: int) -> dict[int, Records]:

@@ -1,11 +1,14 @@
 import os
 import random
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import wait_for
 from trainmon.listener.delivery.batch_sender import Backoff
 from trainmon.listener.delivery.journal import records, writer
 from trainmon.listener.delivery.journal.records import Record
@@ -138,3 +141,18 @@ def test_a_segment_that_nobody_has_delivered_is_reported_as_damage(journal, capl
     assert [record.number for record in journal.read(9, 999)] == [3, 4]
     assert journal.damaged == 1
     assert "1 damaged record" in caplog.text
+
+
+def test_a_thread_that_waits_for_the_journal_is_not_overtaken_by_a_borrower(journal, monkeypatch):
+    monkeypatch.setattr(writer, "SEGMENT_BYTES", 1 << 20)
+    journal.append(b"first")
+    borrower = SimpleNamespace(end=lambda: None)
+    for count in range(1, 30):
+        waiter = threading.Thread(target=journal.append, args=[b"next"])
+        with journal._writing:
+            waiter.start()
+            wait_for(lambda: journal._writing.waiters)
+        lent_at = journal.lend(borrower, lambda _: (borrower.number, 0, False))
+        waiter.join()
+        assert lent_at in (None, count + 1)
+    assert journal.lend(borrower, lambda _: (borrower.number, 0, False)) == journal.count == 30

@@ -18,6 +18,7 @@ from trainmon.storage.attempts.rows import load_attempts, settle_run
 from trainmon.storage.errors import ForbiddenError
 from trainmon.storage.lookup import run_key
 from trainmon.storage.schema import series
+from trainmon.storage.series import bulk
 from trainmon.storage.store import Store
 from trainmon.storage.views import SeriesQuery
 
@@ -144,3 +145,10 @@ def test_ranks_with_equally_many_series_do_not_fold_them_all_at_once(store, post
             folded.append(connection.scalars(own).all().count(0))
     assert sum(folded) >= 32
     assert max(folded) <= 8
+
+
+def test_more_series_than_one_query_takes_are_all_read(store, post, monkeypatch):
+    monkeypatch.setattr(bulk, "_SERIES_A_QUERY", 3)
+    run = new_id()
+    post(*(Writer(run, worker=rank).points([0, 1], loss=[9, rank]) for rank in range(10)))
+    assert [own.last["loss"] for *_, own in store.recent.workers(run)] == list(range(10))

@@ -41,6 +41,30 @@ class Borrower(Protocol):
     def end(self) -> None: ...
 
 
+class _Turn:
+    """A lock that asks a borrower to end. A lock is not fair, so it also counts who waits."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.borrower: Borrower | None = None
+        self.waiters: list[None] = []
+
+    def __enter__(self) -> None:
+        if self._lock.acquire(blocking=False):
+            return
+        # In this order, either we see the borrower, or the lender sees us.
+        self.waiters.append(None)
+        try:
+            if borrower := self.borrower:
+                borrower.end()
+            self._lock.acquire()
+        finally:
+            self.waiters.pop()
+
+    def __exit__(self, *details: object) -> None:
+        self._lock.release()
+
+
 class Journal(Stream):
     """A stream that this process writes. Writing is thread-safe, and raises no disk errors.
 
@@ -52,8 +76,7 @@ class Journal(Stream):
         super().__init__(directory / info.id, info)
         self._count = 0
         self.limit = limit
-        self._writing = threading.Lock()
-        self._borrower: Borrower | None = None
+        self._writing = _Turn()
         self._alive = Lock(self.path / LOCK)
         self._file: FileIO | None = None
         self._held: deque[Record] = deque()
@@ -66,7 +89,7 @@ class Journal(Stream):
     @property
     def count(self) -> int:
         """How many records have been appended."""
-        return borrower.number if (borrower := self._borrower) else self._count
+        return borrower.number if (borrower := self._writing.borrower) else self._count
 
     @property
     def unwritten(self) -> int:
@@ -75,7 +98,7 @@ class Journal(Stream):
 
     def append(self, payload: bytes, *, vital: bool = False) -> bool:
         """Returns False if both disk and memory are full. A ``vital`` record always fits."""
-        with self._turn():
+        with self._writing:
             if self._held:
                 self._write_held()
             if self._held_bytes > HELD_BYTES and not vital:
@@ -97,12 +120,14 @@ class Journal(Stream):
             if self._held or self._file is None or self._segment_bytes >= SEGMENT_BYTES:
                 return None
             borrower.number = self._count
-            self._borrower = borrower
+            self._writing.borrower = borrower
             try:
+                if self._writing.waiters:
+                    return None
                 result, size, failed = write(self._file.fileno())
             finally:
                 self._count = borrower.number
-                self._borrower = None
+                self._writing.borrower = None
             self._segment_bytes += size
             self._disk_bytes += size
             if failed:
@@ -125,7 +150,7 @@ class Journal(Stream):
 
     def sync(self) -> None:
         """Flushes what has been written to the disk, or to a network file system's server."""
-        with self._turn():
+        with self._writing:
             self._write_held()
             paths, self._unsynced = self._unsynced, set()
             paths.update([Path(self._file.name)] if self._file else [])
@@ -140,13 +165,13 @@ class Journal(Stream):
 
     def begin_again(self) -> None:
         """Starts new files, after someone has deleted the journal's folder."""
-        with self._turn():
+        with self._writing:
             self._close_segment()
             self._alive.release()
             self._created = False
 
     def close(self) -> None:
-        with self._turn():
+        with self._writing:
             self._retry_at = 0.0
             self._write_held()
             self._close_segment()
@@ -164,12 +189,6 @@ class Journal(Stream):
         super().acknowledge(number)
         if self._disk_bytes > SEGMENT_BYTES or self._disk_bytes >= self.limit:
             self._disk_bytes = self.size() if self.next < self.count else 0
-
-    def _turn(self) -> threading.Lock:
-        """The lock for writing. A borrower who holds it is asked to end."""
-        if borrower := self._borrower:
-            borrower.end()
-        return self._writing
 
     def _write_held(self) -> None:
         while self._held and self._held[0].number < self.next:
