@@ -103,6 +103,8 @@ class StepRecorder:
         else:
             if type(step) is not int or not 0 <= step <= MAX_STEP:
                 step = self._checked_step(step, len(row) + len(media or ()))
+            if step is not None and step < (self._logged_step or 0) and walltime is None:
+                clock = _later_than(clock)
             if step is not None and step < self._last_step and len(self._behind) < _MOST_BEHIND:
                 self._behind.setdefault(step, clock)
         self._logged_step = step
@@ -346,3 +348,12 @@ class StepRecorder:
             return walltime - time.time()
         self._guard.warn("walltime", "A walltime that is not in epoch seconds is ignored.")
         return 0.0
+
+
+def _later_than(clock: float) -> float:
+    """A reading of the clock that is stored as a later microsecond, so that a loop which goes back
+    is told from the one before it. The wait is bounded, because a test may freeze the clock."""
+    for _ in range(100):
+        if (now := time.perf_counter()) > clock + 1.5e-6:
+            break
+    return now

@@ -110,7 +110,10 @@ class Timeline:
         for segment in self.segments:
             if segment.cut is None or segment.passed is None:
                 continue
-            found.append(Window(segment.attempt.key, segment.passed, segment.end))
+            # The steps before the cut may have been logged within the same microsecond.
+            key, after = segment.attempt.key, min(segment.passed + 1, segment.end)
+            found.append(Window(key, segment.passed, after, low=segment.cut))
+            found.append(Window(key, after, segment.end))
             # An evaluator's results about the abandoned checkpoints are abandoned too.
             since = max(segment.passed, int(microseconds(segment.attempt.started)))
             same_loop = {

@@ -281,3 +281,14 @@ def test_a_run_with_a_listener_only_on_rank_1_opens_on_that_worker(server, liste
     assert (run.summary["loss"], run.media_names("text")) == (3, ["note"])
     assert run.history("loss")["value"].tolist() == [3]
     assert run.initialization().worker == 1
+
+
+def test_a_loop_that_logs_faster_than_times_are_stored_goes_back_cleanly(server, listen):
+    listener, row = listen(), {"loss": 1.0}
+    for first in range(0, 2000, 50):
+        for step in range(first, first + 100):
+            listener.log(row, step=step + 10)
+    assert listener.flush(60)
+    assert steps_of(server, listener.run_id, "loss") == list(range(10, 2060))
+    stored = server.points(listener.run_id, "loss", superseded=True)
+    assert len(stored) == 40 * 100

@@ -3,7 +3,7 @@ import threading
 import time
 
 import pytest
-from sqlalchemy import event, func, select
+from sqlalchemy import func, select
 
 from tests.support.reports import Writer
 from trainmon.app.jobs import diagnosing
@@ -11,6 +11,7 @@ from trainmon.reports.findings import DiagnosisReport
 from trainmon.reports.lifecycle import ConfigReport
 from trainmon.storage import schema
 from trainmon.storage.errors import NotFoundError
+from trainmon.storage.series.writer import SeriesWriter
 from trainmon.storage.store import Store
 from trainmon.storage.views import RunChange, RunQuery, SeriesQuery, StatisticQuery, TensorQuery
 
@@ -46,19 +47,19 @@ def test_racing_senders_and_a_folder_store_each_point_once(database, store, post
     assert points(store, writer.run, superseded=True) == [(step, step) for step in range(80)]
 
 
-def test_a_failure_in_the_middle_of_a_fold_changes_nothing(store, post):
+def test_a_failure_in_the_middle_of_a_fold_changes_nothing(store, post, monkeypatch):
     writer = Writer()
     post(writer.start(), writer.points(range(10), a=1.0), stream="s")
     big = writer.points(range(10, 9000), a=2.0)
 
-    def fail(connection, cursor, statement, *_):
-        if statement.startswith("INSERT INTO chunks"):
-            raise KeyboardInterrupt
+    def fail(*_):
+        """By now the fold has deleted the old chunks."""
+        raise KeyboardInterrupt
 
-    event.listen(store._database.engine, "before_cursor_execute", fail)
-    with pytest.raises(KeyboardInterrupt):
-        post(big, stream="s", first=2)
-    event.remove(store._database.engine, "before_cursor_execute", fail)
+    with monkeypatch.context() as patch:
+        patch.setattr(SeriesWriter, "_write", fail)
+        with pytest.raises(KeyboardInterrupt):
+            post(big, stream="s", first=2)
     assert points(store, writer.run) == [(step, 1.0) for step in range(10)]
     post(big, stream="s", first=2)
     assert len(points(store, writer.run)) == 9000

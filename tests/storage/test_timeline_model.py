@@ -138,3 +138,14 @@ def test_every_run_shows_its_own_history_in_any_order_of_arrival(store, post, tm
         store.runs.delete(world.runs.pop().id)
         for run in world.runs:
             check(store, run)
+
+
+def test_a_rollback_keeps_the_steps_that_share_a_microsecond_with_its_first(store, post):
+    out = Writer()
+    first, steps = out.start(), out.points(range(8), loss=1)
+    loop = LoopReport(**out.envelope, time=first.time, step=0)
+    steps.scalars[0].times[2:6] = [steps.scalars[0].times[2]] * 4
+    back = LoopReport(**out.envelope, time=out.tick(), step=4)
+    post(first, loop, steps, back, out.points([4], loss=2))
+    shown = store.series.read(out.run, SeriesQuery(name="loss"))
+    assert (shown.steps, shown.values) == ([0, 1, 2, 3, 4], [1, 1, 1, 1, 2])
