@@ -9,6 +9,7 @@ They stay in the queue, and afterwards go the usual way, except that they are no
 from io import FileIO
 from typing import Protocol
 
+from trainmon.listener.base.rows import Entry
 from trainmon.listener.delivery.queue import ReportQueue
 from trainmon.listener.delivery.report_writer import ReportWriter
 
@@ -18,6 +19,10 @@ try:
     COMPILED = True
 except ImportError:  # Installed without a C compiler, or on Windows.
     COMPILED = False
+
+# A flow handles each number twice. Beyond this many, steps and times included, that costs more
+# than the looks that it saves.
+_NUMBERS_A_SECOND = 2500
 
 
 class Marker(Protocol):
@@ -35,13 +40,17 @@ class SteadyWriter:
     def __init__(self, queue: ReportQueue, writer: ReportWriter, marker: Marker) -> None:
         self._queue, self._writer, self._marker = queue, writer, marker
 
-    def journal(self, names: tuple[str, ...], step: int, pause: float, tick: float) -> int | None:
-        """Journals the rows that come after one with ``names`` at ``step``: after ``pause``, and
-        then every ``tick``. Returns how many of the queue's first entries it has written, or None
-        if it has not waited for any."""
+    def journal(self, rows: list[Entry], pause: float, tick: float) -> int | None:
+        """Journals the rows that go on as ``rows`` did: after ``pause``, and then every ``tick``.
+
+        Returns how many of the queue's first entries it has written, or None if it has not waited.
+        """
         queue, writer, marker = self._queue, self._writer, self._marker
-        if not marker.is_at(step):
+        step, clock, last = rows[-1]
+        numbers = (len(rows) - 1) * (len(last) + 2)
+        if numbers > _NUMBERS_A_SECOND * (clock - rows[0][1]) or not marker.is_at(step):
             return None
+        names = tuple(last)
         flow = _steady.Flow(queue.incoming, names, writer.pieces(names), step, writer.fresh_epoch())
         queue.flow = flow
         try:

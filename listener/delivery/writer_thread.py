@@ -56,8 +56,8 @@ class WriterThread:
         """``split`` gets each group of rows. It returns them, and may put reports between them."""
         self._queue, self._writer, self._guard = queue, writer, guard
         self._totals, self._split, self._steady = totals, split, steady
-        self._last_alike: Entry | None = None
-        """The last row, if those of the last look were alike and no one was waiting for them."""
+        self._alike: list[Entry] = []
+        """The last look's last rows, if they were alike and no one was waiting for them."""
         self._waiting: deque[_Waiting | Job] = deque()
         self._barriers, self._lone_looks = 0, _LONE_LOOKS
         self._has_paused = False
@@ -82,11 +82,11 @@ class WriterThread:
 
     def _flow(self) -> int | None:
         """Waits in a flow, if the rows are steady. Returns how many it has journaled."""
-        last, self._last_alike = self._last_alike, None
-        if not (last and self._steady) or self._lone_looks or self._waiting:
+        rows, self._alike = self._alike, []
+        if not (rows and self._steady) or self._lone_looks or self._waiting:
             return None
         pause = self._looked_at + TICK_SECONDS - time.monotonic()
-        return self._steady.journal(tuple(last[2]), last[0], pause, TICK_SECONDS)
+        return self._steady.journal(rows, pause, TICK_SECONDS)
 
     def _sleep(self) -> None:
         """A look costs far more than its rows do. So rows that come often are gathered for a whole
@@ -133,7 +133,7 @@ class WriterThread:
             self._has_paused = (time.perf_counter() - last) * len(entries) > 2 * span
             self._take_rows(entries)
         if was_urgent:
-            self._last_alike = None
+            self._alike = []
 
     def _take_job(self, job: Job) -> None:
         keeps_order = job.is_barrier or isinstance(job.work, Deferred)
@@ -146,7 +146,7 @@ class WriterThread:
     def _take_rows(self, entries: list[Entry], *, written: bool = False) -> None:
         if not entries:
             return
-        self._last_alike = None
+        self._alike = []
         points = count_points(entries)
         try:
             for part in self._split(entries):
@@ -154,10 +154,10 @@ class WriterThread:
                     self._take_job(Job(part, 0))
                 elif written and part:
                     self._diagnose(self._writer.tables_of(part), count_points(part))
-                    self._last_alike = part[-1]
+                    self._alike = part
                 elif not self._waiting and part and (tables := self._writer.write_alike(part)):
                     self._diagnose(tables, len(part) * len(tables[0]["values"]))
-                    self._last_alike = part[-1]
+                    self._alike = part
                 elif self._waiting or not self._are_ready(part):
                     self._write_plain_numbers(part)
                 elif part:

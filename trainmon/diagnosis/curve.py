@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import sub
 from statistics import median
 
 # Turns the median gap between neighbouring values into the standard error of a median: 1.05 / 0.8.
@@ -39,21 +40,24 @@ class Block:
 
 def summarize(steps: Sequence[int], values: Sequence[float]) -> Block:
     """Estimates the noise from the gaps between neighbours, so that a trend is not noise."""
-    gaps = [abs(after - before) for before, after in pairwise(values)]
-    error = _MEDIAN_ERROR * median(gaps or [0.0]) / math.sqrt(len(values))
+    error = _MEDIAN_ERROR * _usual_gap(values) / math.sqrt(len(values))
     return Block(steps[0], steps[-1], len(values), median(values), error)
 
 
 def jitter(values: Sequence[float]) -> float:
     """The noise of a few values. Neither a trend nor one outlier counts."""
-    gaps = [after - before for before, after in pairwise(values)]
-    return 0.6 * median([abs(after - before) for before, after in pairwise(gaps)] or [0.0])
+    return 0.6 * _usual_gap([*map(sub, values[1:], values)])
+
+
+def _usual_gap(values: Sequence[float]) -> float:
+    gaps: list[float] = [*map(abs, map(sub, values[1:], values))]
+    return median(gaps or [0.0])
 
 
 def merge(blocks: Sequence[Block]) -> Block:
-    count = sum(block.count for block in blocks)
-    level = sum(block.level * (block.count / count) for block in blocks)
-    error = math.hypot(*(block.error * (block.count / count) for block in blocks))
+    count = sum([block.count for block in blocks])
+    level = sum([block.level * (block.count / count) for block in blocks])
+    error = math.hypot(*[block.error * (block.count / count) for block in blocks])
     return Block(blocks[0].first_step, blocks[-1].last_step, count, level, error)
 
 

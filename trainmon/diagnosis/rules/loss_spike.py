@@ -1,6 +1,7 @@
 import math
 from collections import deque
 from itertools import pairwise
+from operator import sub
 from statistics import median
 
 from trainmon.diagnosis.builtin import Group, Threshold
@@ -157,18 +158,19 @@ class LossSpike(LossRule):
         before = [value for _, value in loss.window[max(0, start - span) : start]]
         longer = [value for _, value in loss.window[max(0, start - _FOR_NOISE) : start]]
         level = median(before[-loss.block_size :])
-        noise = max(jitter(before), jitter(longer), self._record)
-        unit = loss.unit(level, max(jitter(before), self._record / _OVER_NOISE), _SHARE)
+        lately = jitter(before)
+        noise = max(lately, jitter(longer), self._record)
+        unit = loss.unit(level, max(lately, self._record / _OVER_NOISE), _SHARE)
         early = loss.count <= _FIRST_BLOCKS * loss.block_size
         if early or (self._rates and self._rates[-1] > 2 * min(self._rates)):
             unit = loss.scale
         if early and loss.recent:
             noise = max(noise, loss.recent.noise)
         bar = level + max(limit * unit, _OVER_NOISE * (1 + _UNSEEN / loss.count) * noise)
-        top = max(value for _, value in points)
+        values = [value for _, value in points]
+        top = max(values)
         # A steady climb is left to `diverging`.
-        values = [before[-1], *(value for _, value in points)]
-        abrupt = max(after - one for one, after in pairwise(values)) > limit * unit / 2
+        abrupt = max(map(sub, values, [before[-1], *values])) > limit * unit / 2
         if not (top > bar and abrupt) or self._is_part_of_the_objective():
             memory = max(_MEMORY_BLOCKS, _MEMORY_SHARE * loss.blocks)
             excess = top - max(level, median(loss.values))
