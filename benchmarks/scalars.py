@@ -17,11 +17,9 @@ LONG = 100
 def measure(bench: Bench) -> Iterator[Figure]:
     for loop, pause, longer in (("paced", PAUSE, 2), ("tight", 0, LONG)):
         steps = bench.size(1000, 5)
-        # Sleeping and reading the clock cost something too.
-        loop_alone = bench.run("scalars:ten", "null", steps=steps, pause=pause)
         rounds = [_round(bench, steps, longer, pause) for _ in range(bench.size(ROUNDS, 1))]
         peers = {name: _best([each[name] for each in rounds]) for name in rounds[0]}
-        ours = peers.pop("trainmon")
+        ours, loop_alone = peers.pop("trainmon"), peers.pop("null")
         for key, cost, lead in (("thread", "training thread", 8), ("cpu", "all CPU", 2)):
             yield Figure(
                 f"Log 10 scalars, {loop} loop: {cost}",
@@ -37,6 +35,8 @@ def _round(bench: Bench, steps: int, longer: int, pause: float) -> dict[str, dic
         name: bench.run("scalars:ten", tool, steps=steps, pause=pause)
         for name, tool in bench.among(WITH_SCALARS).items()
     }
+    # Sleeping and reading the clock cost something too.
+    found["null"] = bench.run("scalars:ten", "null", steps=steps, pause=pause)
     with bench.server() as server:
         folder, own = bench.folder("run"), steps * longer
         found["trainmon"] = bench.run("scalars:ten", server, folder, steps=own, pause=pause)
