@@ -38,7 +38,11 @@ class QuietClient(httpx.Client):
     def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         with unlogged():
             response = super().send(request, **options)
-        if not response.is_closed and isinstance(response.stream, httpx.SyncByteStream):
+        if response.is_closed:
+            # httpx's spent stream refers back to its response. That cycle would keep each request's
+            # body until a garbage collection, which many trainers switch off.
+            response.stream = httpx.ByteStream(b"")
+        elif isinstance(response.stream, httpx.SyncByteStream):
             response.stream = _QuietStream(response.stream)
         return response
 

@@ -1,7 +1,9 @@
 """`trainmon sync` without a server, and what sending leaves in the program's log."""
 
+import gc
 import logging
 import threading
+import weakref
 
 import httpx
 from rich.progress import Progress
@@ -10,6 +12,7 @@ from tests.support.journals import journals, plain, sync, write_journal
 from tests.support.reports import Writer
 from trainmon import Client
 from trainmon.listener.delivery import batch_sender
+from trainmon.listener.delivery.transport import api_client
 from trainmon.storage import store
 
 
@@ -62,3 +65,16 @@ def test_only_the_users_own_requests_are_logged(server, listen, caplog):
     assert logged() == []
     httpx.get(f"{server.url}/api/v1/health", trust_env=False, verify=False)
     assert {each.name.partition(".")[0] for each in logged()} == {"httpx", "httpcore"}
+
+
+def test_a_sent_body_is_freed_without_the_garbage_collector(server):
+    gc.disable()
+    try:
+        with api_client(server.url, None) as client:
+            reply = client.post("reports", content=b'{"reports": []}')
+        request = weakref.ref(reply.request)
+        assert reply.raise_for_status().json()["next"] == 0
+        del reply
+        assert request() is None
+    finally:
+        gc.enable()
