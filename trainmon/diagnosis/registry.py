@@ -57,6 +57,7 @@ VIEWS = {
         "subject": next(iter(each.evidence), None),
         "unit": each.unit,
     }
-    for each in BUILTIN
+    for each in (*WORKER_RULES, *RULES)
 }
-"""By code, what the pages need in order to show a finding and to link to its evidence."""
+"""By code, what the pages need in order to show a finding and to link to its evidence. Where two
+rules share a code, this is the one for one worker: the other's findings name a rank."""

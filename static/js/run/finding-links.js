@@ -33,9 +33,8 @@ function link(finding, tab, text, params) {
 
 function mainLink(finding) {
   const { tab, subject, heat_map: map } = VIEWS.get(finding.code) ?? {};
-  const singledOut = finding.rank != null && run.state.workers.length > 1;
-  if (tab || singledOut) {
-    const own = !singledOut && tab;
+  if (tab || finding.rank != null) {
+    const own = finding.rank == null && tab;
     return link(
       finding,
       own || "workers",
